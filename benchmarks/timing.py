@@ -1,0 +1,44 @@
+"""How every benchmark measures."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import jax
+
+
+def race(calls: Mapping[str, Callable[[], object]], *, seconds: float = 1.0, min_rounds: int = 5) -> dict[str, float]:
+    """Median seconds of each call, after one warm-up.
+
+    The calls take turns, so that a drift in the machine's speed reaches all of them alike.
+    """
+    warm_up = {name: _time(call, 1) for name, call in calls.items()}
+    # Short calls run back to back, as in a training loop, so that the wait for the device is not what gets measured.
+    repeats = {name: max(1, int(2e-3 / _time(call, 1))) if warm_up[name] < 5 else 1 for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < min_rounds or time.perf_counter() < deadline:
+        for name, call in calls.items():
+            samples[name].append(_time(call, repeats[name]))
+        rounds += 1
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _time(call: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = call()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / repeats
+
+
+def temporary_mib(compiled: jax.stages.Compiled) -> float:
+    """What a compiled function allocates besides its arguments and results."""
+    return compiled.memory_analysis().temp_size_in_bytes / 2**20
+
+
+def machine() -> str:
+    """The line that heads a benchmark's output."""
+    devices = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+    return f"{devices}, JAX {jax.__version__}, Python {platform.python_version()}"

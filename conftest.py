@@ -1,0 +1,13 @@
+"""Tests and doctests run on eight CPU devices, with implicit dtype and rank promotion forbidden."""
+
+import os
+
+import jax
+
+# The tests leave room on a GPU for each other and for the scripts that they start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
