@@ -1,1 +1,5 @@
 """Losses and gradients that do not depend on how the batch was cut."""
+
+from jaxloss.core.means import masked_mean, mean_global_loss, regularizer, sequence_mean
+from jaxloss.core.partial_loss import PartialLoss, compute, merge
+from jaxloss.core.tokens import count_global_tokens, count_loss_token, shift_labels

@@ -1,0 +1,1 @@
+"""What every loss is built from: sums and counts, and their reduction over a mesh."""

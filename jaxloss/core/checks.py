@@ -1,0 +1,91 @@
+"""Argument checks whose errors name the argument, what it was and what is wanted."""
+
+import numbers
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+Kind = Literal["boolean", "integer", "floating-point"]
+_DTYPES = {"boolean": jnp.bool_, "integer": jnp.integer, "floating-point": jnp.floating}
+
+
+def as_array(name: str, value: Any, *kinds: Kind) -> jax.Array:
+    """`value` as a JAX array whose dtype is of one of `kinds`, or of any of the three if none is given."""
+    if not isinstance(value, jax.Array):
+        value = _from_host(name, value)
+    kinds = kinds or ("boolean", "integer", "floating-point")
+    if not any(jnp.issubdtype(value.dtype, _DTYPES[kind]) for kind in kinds):
+        raise TypeError(f"{name} has dtype {value.dtype}, but must be {' or '.join(kinds)}.")
+    return value
+
+
+def _from_host(name: str, value: Any) -> jax.Array:
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be an array of numbers: {error}") from None
+    narrowed = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.dtype != array.dtype
+    if narrowed and not np.array_equal(value, value.astype(array.dtype)):
+        raise ValueError(f"{name} holds values from {value.min()} to {value.max()}, which do not fit {array.dtype}.")
+    return array
+
+
+def check_shape(name: str, array: jax.Array, shape: tuple[int, ...], meaning: str) -> None:
+    """Refuse any shape but `shape`, since broadcasting would change what is counted."""
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, but must have shape {shape}: {meaning}.")
+
+
+def check_rank(name: str, array: jax.Array, minimum: int, layout: str) -> None:
+    if array.ndim < minimum:
+        raise ValueError(f"{name} has shape {array.shape}, but must have shape {layout}.")
+
+
+def as_int(name: str, value: Any, *, minimum: int | None = None) -> int:
+    """`value` as a Python integer that is known when tracing."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}, but must be a Python integer (static under jit).")
+    if minimum is not None and int(value) < minimum:
+        raise ValueError(f"{name} is {value}, but must be at least {minimum}.")
+    return int(value)
+
+
+def as_scalar(name: str, value: Any) -> jax.Array:
+    """`value`, traced or not, as a 0-d array of `wide` floats."""
+    scalar = as_array(name, float(value) if isinstance(value, numbers.Integral) else value)
+    check_shape(name, scalar, (), "a scalar")
+    return scalar.astype(wide(scalar.dtype))
+
+
+def as_weights(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+    """A boolean mask or non-negative weights, one per token. `sanitize_weights` deals with traced ones."""
+    weights = as_array(name, value)
+    check_shape(name, weights, shape, "one entry per token")
+    if weights.dtype != bool and (known := concrete(weights)) is not None:
+        bad = known[~((known >= 0) & (known < np.inf))]
+        if bad.size:
+            raise ValueError(f"{name} holds {bad[0]}, but weights must be finite and non-negative.")
+    return weights
+
+
+def sanitize_weights(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Weights that get no gradient: boolean as they are, others as `dtype`, with NaN in place of negative ones."""
+    if weights.dtype == bool:
+        return weights
+    weights = jax.lax.stop_gradient(weights).astype(dtype)
+    return jnp.where((weights >= 0) & (weights < jnp.inf), weights, jnp.nan)
+
+
+def concrete(array: jax.Array) -> np.ndarray | None:
+    """The values of `array`, if this process can read them now."""
+    readable = not isinstance(array, jax.core.Tracer) and (array.is_fully_addressable or array.is_fully_replicated)
+    return np.asarray(array) if readable else None
+
+
+def wide(dtype: DTypeLike) -> np.dtype:
+    """The dtype that values of `dtype` are summed in: float32, unless they are wider floats already."""
+    dtype = np.dtype(dtype)
+    return dtype if dtype.kind in "fc" and dtype.itemsize >= 4 else np.dtype(np.float32)

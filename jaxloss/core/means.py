@@ -1,0 +1,194 @@
+"""Means over tokens, over sequences, and of terms that are the same in every piece."""
+
+import functools
+import numbers
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxloss.core import mesh
+from jaxloss.core.checks import as_array, as_scalar, as_weights, check_shape, concrete, sanitize_weights, wide
+from jaxloss.core.mesh import Axes, AxisName
+from jaxloss.core.partial_loss import PartialLoss
+from jaxloss.core.segments import document_totals
+
+
+def divide(total: jax.Array, count: jax.Array) -> jax.Array:
+    """``total / count``, with value and gradient 0 where `count` is 0."""
+    return jnp.where(count == 0, 0, total / jnp.where(count == 0, 1, count))
+
+
+def total_weight(weights: jax.Array) -> jax.Array:
+    """The sum of `weights`: an integer if they are boolean."""
+    if weights.dtype != bool:
+        return weights.sum()
+    if weights.size >= 2**31:
+        raise ValueError(f"A piece of {weights.size} tokens is too many to count in int32: merge smaller pieces.")
+    return weights.sum(dtype=jnp.int32)
+
+
+class Mean(PartialLoss):
+    """A weighted mean: ``total / weight``."""
+
+    sums = ("total",)
+    counts = ("weight",)
+
+    @staticmethod
+    def formula(total: jax.Array, weight: jax.Array) -> jax.Array:
+        return divide(total, weight)
+
+
+class Regularizer(Mean):
+    """The mean of copies of one value."""
+
+    def _sum_over(self, axes: Axes) -> Self:
+        if not axes:
+            return self
+        value = mesh.vary(lax.stop_gradient(self.share_of(self)), axes)
+        highest, lowest = lax.pmax(value, axes), lax.pmin(value, axes)
+        # Devices that disagree each saw a shard of the parameters, and their mean would be a plausible wrong number.
+        agree = highest - lowest <= 1e-5 * jnp.abs(highest)
+        scale = jnp.where(agree, 1 / lax.axis_size(axes), jnp.nan)
+        return jax.tree.map(lambda word: word * scale, mesh.psum(self, axes))
+
+
+def masked_mean(values: ArrayLike, mask: ArrayLike | None = None) -> PartialLoss:
+    """The mean of a per-token loss or metric: ``Σ mask·values / Σ mask``.
+
+    Args:
+      values: any shape but ``()``.
+      mask: booleans or non-negative weights of the same shape. What `values` holds where it is 0 has no effect.
+
+    >>> print(masked_mean([1.0, 3.0, float("nan")], [True, True, False]).compute())
+    2.0
+    """
+    return _masked_mean(*_values_and_weights(values, mask))
+
+
+@jax.jit
+def _masked_mean(values: jax.Array, weights: jax.Array | None) -> Mean:
+    if weights is None:
+        return Mean.of(total=values.sum(dtype=wide(values.dtype)), weight=values.size)
+    weighted, weights = _weigh(values, weights)
+    return Mean.of(total=weighted.sum(), weight=total_weight(weights))
+
+
+def sequence_mean(
+    values: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    segment_ids: ArrayLike | None = None,
+    sequence_axis_name: AxisName = None,
+) -> PartialLoss:
+    """The mean, over non-empty sequences, of each one's token mean.
+
+    Args:
+      values: ``[..., length]``.
+      mask: booleans or non-negative weights of the same shape. Weights act within a sequence.
+      segment_ids: integers of the same shape, for packed rows. Each run of one id is a sequence; 0 is padding.
+      sequence_axis_name: the ``shard_map`` axis that splits ``length`` into contiguous blocks.
+
+    >>> print(sequence_mean([4.0, 1.0, 1.0], segment_ids=[1, 2, 2]).compute())
+    2.5
+    """
+    values, weights = _values_and_weights(values, mask)
+    if segment_ids is not None:
+        segment_ids = as_array("segment_ids", segment_ids, "integer")
+        check_shape("segment_ids", segment_ids, values.shape, "one entry per token")
+    axes = mesh.named_axes(sequence_axis_name, "sequence_axis_name")
+    return _sequence_mean(values, weights, segment_ids, axes).replicated_over(axes)
+
+
+@functools.partial(jax.jit, static_argnames="axes")
+def _sequence_mean(values: jax.Array, weights: jax.Array | None, segment_ids: jax.Array | None, axes: Axes) -> Mean:
+    weights = jnp.ones_like(values, bool) if weights is None else weights
+    if segment_ids is None:
+        weighted, weights = _weigh(values, weights)
+        totals, lengths = mesh.psum((weighted.sum(-1), weights.sum(-1, dtype=weighted.dtype)), axes)
+        return Mean.of(total=divide(totals, lengths).sum(), weight=total_weight(lengths != 0))
+    weighted, weights = _weigh(values, jnp.where(segment_ids != 0, weights, jnp.zeros_like(weights)))
+    lengths, ends = document_totals(weights, segment_ids, axes)
+    lengths = lengths.astype(weighted.dtype)
+    return mesh.psum(Mean.of(total=divide(weighted, lengths).sum(), weight=total_weight(ends & (lengths != 0))), axes)
+
+
+def regularizer(value: ArrayLike) -> PartialLoss:
+    """A scalar term that does not depend on the batch, such as a penalty on parameters, counted once per step.
+
+    It must be the same on every device, and gives NaN if it is not: ``psum`` a penalty on sharded parameters first.
+
+    >>> print(regularizer(0.5).merge(regularizer(0.5)).compute())
+    0.5
+    """
+    return _regularizer(as_scalar("value", value))
+
+
+@jax.jit
+def _regularizer(value: jax.Array) -> Regularizer:
+    return Regularizer.of(total=value, weight=jnp.ones_like(value))
+
+
+def mean_global_loss(
+    loss: ArrayLike, micro_batch_tokens: ArrayLike, total_tokens: ArrayLike, fsdp_size: ArrayLike
+) -> jax.Array:
+    """Rescale one micro-batch's mean loss: ``loss * micro_batch_tokens / total_tokens * fsdp_size``, in its dtype.
+
+    Args:
+      loss: the mean over this micro-batch's tokens.
+      micro_batch_tokens: their number. If it is 0 the result is 0, even when `loss` is NaN.
+      total_tokens: the number in the whole step. If it is not positive, `loss` is returned.
+      fsdp_size: the number of pieces that the caller's loop averages gradients over.
+
+    >>> print(mean_global_loss(4.0, 1, 4, 1) + mean_global_loss(1.0, 3, 4, 1))
+    1.75
+    """
+    loss = as_array("loss", loss, "floating-point")
+    tokens = _as_count("micro_batch_tokens", micro_batch_tokens)
+    pieces = _as_count("fsdp_size", fsdp_size)
+    if (known := _known(tokens)) is not None and not known >= 0:
+        raise ValueError(f"micro_batch_tokens is {micro_batch_tokens}, but must not be negative.")
+    if (known := _known(pieces)) is not None and not known > 0:
+        raise ValueError(f"fsdp_size is {fsdp_size}, but must be positive.")
+    return _mean_global_loss(loss, tokens, _as_count("total_tokens", total_tokens), pieces)
+
+
+@jax.jit
+def _mean_global_loss(loss: jax.Array, *counts: ArrayLike) -> jax.Array:
+    dtype = wide(loss.dtype)
+    tokens, total, pieces = (lax.stop_gradient(jnp.asarray(count, dtype)) for count in counts)
+    scale = jnp.where(total <= 0, 1, divide(tokens, total) * pieces)
+    scale = jnp.where((tokens >= 0) & (pieces > 0), scale, jnp.nan)
+    return (jnp.where(scale == 0, 0, loss).astype(dtype) * scale).astype(loss.dtype)
+
+
+def _as_count(name: str, value: Any) -> float | jax.Array:
+    """Host numbers stay on the host, as floats, since a step's tokens may not fit int32."""
+    if isinstance(value, numbers.Real):
+        return float(value)
+    count = as_array(name, value)
+    check_shape(name, count, (), "a scalar")
+    return count
+
+
+def _known(count: float | jax.Array) -> Any:
+    return count if isinstance(count, float) else concrete(count)
+
+
+def _values_and_weights(values: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
+    values = as_array("values", values)
+    if values.ndim == 0:
+        raise ValueError(
+            "values is a scalar, so it has been averaged already. Pass one value per token, or use regularizer for a "
+            "term that does not depend on the batch."
+        )
+    return values, None if mask is None else as_weights("mask", mask, values.shape)
+
+
+def _weigh(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    dtype = wide(values.dtype)
+    weights = sanitize_weights(weights, dtype)
+    kept = jnp.where(weights.astype(bool), values.astype(dtype), 0)
+    return kept if weights.dtype == bool else kept * weights, weights

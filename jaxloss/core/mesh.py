@@ -1,0 +1,89 @@
+"""Which mesh axes a value varies over, and reductions that take that into account.
+
+Inside ``shard_map``, JAX tracks the manual axes that each value differs along. Under ``check_vma=False``, ``pmap`` and
+a named ``vmap`` it does not: those axes are *untracked*, and the caller has to name them.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+from jax import lax
+
+AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
+Axes: TypeAlias = tuple[Hashable, ...]
+Tree = TypeVar("Tree")
+
+
+def manual_axes() -> Axes:
+    """The axes of the enclosing ``shard_map`` or ``pmap``."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def varying_axes(tree: Any) -> Axes:
+    """The tracked axes that any leaf varies over, in mesh order."""
+    if not (in_scope := manual_axes()):
+        return ()
+    found = set().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
+    return tuple(axis for axis in in_scope if axis in found)
+
+
+def untracked(axes: Iterable[Hashable]) -> Axes:
+    """Those of `axes` for which JAX cannot tell what varies."""
+    return tuple(axis for axis in axes if axis not in varying_axes(lax.axis_index(axis)))
+
+
+def without(axes: Iterable[Hashable], removed: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis not in removed)
+
+
+def named_axes(axis_name: AxisName, argument: str = "axis_name") -> Axes:
+    """The axes that a caller named, less Auto and Explicit ones, over which arrays are global already."""
+    if axis_name is None:
+        return ()
+    names = dict.fromkeys(axis_name if isinstance(axis_name, tuple | list | set | frozenset) else (axis_name,))
+    axes = without(names, without(jax.sharding.get_abstract_mesh().axis_names, manual_axes()))
+    for axis in axes:
+        try:
+            lax.axis_size(axis)
+        except NameError:
+            raise ValueError(
+                f"{argument} names {axis!r}, but the axes in scope are {manual_axes()}. "
+                f"Outside shard_map and pmap, arrays are global already: leave {argument} out."
+            ) from None
+    return axes
+
+
+def split_axes(tree: Any, axis_name: AxisName) -> Axes:
+    """The axes over which `tree` holds different pieces of a whole: among the named ones, or else among all."""
+    varying = varying_axes(tree)
+    if axis_name is not None:
+        named = named_axes(axis_name)
+        return without(named, without(named, varying + untracked(named)))
+    if unknown := untracked(manual_axes()):
+        raise ValueError(
+            f"JAX cannot tell what varies over {unknown} under pmap or check_vma=False. Pass axis_name=, naming the "
+            "axes that split the batch, or axis_name=() for this device's own value."
+        )
+    return varying
+
+
+def vary(tree: Tree, axes: Axes) -> Tree:
+    """`tree`, with every leaf typed as varying over `axes`. This moves no data."""
+    tracked = without(axes, untracked(axes))
+
+    def cast(leaf: Any) -> Any:
+        missing = without(tracked, varying_axes(leaf))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree) if tracked else tree
+
+
+def psum(tree: Tree, axes: Axes) -> Tree:
+    """The sum of every device's `tree`, constant leaves included."""
+    return lax.psum(vary(tree, axes), axes) if axes else tree
+
+
+def is_first(axes: Axes) -> jax.Array | bool:
+    """Whether this device is the first along `axes`: the one that speaks for a value that all of them hold."""
+    return lax.axis_index(axes) == 0 if axes else True

@@ -1,0 +1,196 @@
+"""A loss that stays a sum until the whole batch is known."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxloss.core import mesh
+from jaxloss.core.checks import as_scalar
+from jaxloss.core.mesh import Axes, AxisName
+from jaxloss.core.tally import Tally
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PartialLoss:
+    """The loss of one piece of a batch, as a pytree of totals that add up across pieces.
+
+    >>> import jaxloss
+    >>> short, long = jaxloss.masked_mean([4.0]), jaxloss.masked_mean([1.0, 1.0, 1.0])
+    >>> whole = short.merge(long)
+    >>> print(whole.compute(), whole.count, (2 * whole).compute())
+    1.75 4 3.5
+
+    A kind of loss is a subclass that sets `sums`, `counts` and `formula`, and is built with `of`. Totals that are in
+    neither list are merged and reduced for reporting alone.
+    """
+
+    sums: ClassVar[tuple[str, ...]]
+    """The totals that carry gradient. `formula` is linear in them, so that pieces can be differentiated apart."""
+    counts: ClassVar[tuple[str, ...]]
+    """The totals that carry none. The first is a scalar, which `count` reports."""
+    formula: ClassVar[Callable[..., jax.Array]]
+    """A static method from the sums and counts, as float keyword arguments, to the loss."""
+
+    tallies: dict[str, Tally]
+    shared_axes: Axes = ()
+    """Untracked axes over which every device holds the same totals, which must be counted once."""
+
+    __array_ufunc__ = None  # so that NumPy hands `coefficient * partial` to __rmul__
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(cls, data_fields=["tallies"], meta_fields=["shared_axes"])
+
+    @classmethod
+    def of(cls, **totals: ArrayLike) -> Self:
+        """The piece with these totals."""
+        return cls({name: Tally.of(x if name in cls.sums else _no_gradient(x)) for name, x in totals.items()})
+
+    def compute(self, axis_name: AxisName = None) -> jax.Array:
+        """The loss over all devices, or 0 if nothing was counted. `axis_name` is as for `all_reduce`."""
+        whole = self.all_reduce(axis_name)
+        return whole.share_of(whole)
+
+    def all_reduce(self, axis_name: AxisName = None) -> Self:
+        """This loss summed over the mesh, fit for ``out_specs=P()``.
+
+        By default it is summed over every ``shard_map`` axis that it varies on; ``axis_name=()`` leaves it local.
+        ``pmap`` and ``check_vma=False`` need the axes named.
+        """
+        self._refuse_stacked()
+        axes = mesh.split_axes(self, axis_name)
+        reduced = self._sum_over(mesh.without(axes, self.shared_axes))
+        return type(self)(reduced.tallies) if self.shared_axes and axes else reduced
+
+    def merge(self, other: Self) -> Self:
+        """Two pieces of one loss as one."""
+        if type(other) is not type(self):
+            raise TypeError(f"Cannot merge a {type(self).__name__} with a {type(other).__name__}: they must be alike.")
+        self._refuse_stacked()
+        other._refuse_stacked()
+        return _merge(self, other)
+
+    @property
+    def count(self) -> jax.Array | np.ndarray:
+        """The denominator so far: a number of tokens or sequences, or a sum of weights.
+
+        Outside ``jit`` it is an exact 64-bit NumPy scalar. Inside, a number beyond JAX's widest integer reads -1.
+        """
+        self._refuse_stacked()
+        return self.tallies[self.counts[0]].read()
+
+    def share_of(self, whole: Self) -> jax.Array:
+        """What this piece adds to the loss of `whole`, of which only the counts are read."""
+        return _share(self, whole)
+
+    def replicated_over(self, axis_name: AxisName) -> Self:
+        """Record that the totals have been summed over `axis_name`, in case JAX does not track that."""
+        return type(self)(self.tallies, self.shared_axes + mesh.untracked(mesh.named_axes(axis_name)))
+
+    def __mul__(self, coefficient: ArrayLike) -> Self:
+        return _scale(self, as_scalar("A PartialLoss's coefficient", coefficient))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: ArrayLike) -> Self:
+        return self * (1 / as_scalar("A PartialLoss's divisor", divisor))
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+    def __add__(self, other: object) -> NoReturn:
+        raise TypeError(
+            "A PartialLoss cannot be added. Join two pieces of one loss with a.merge(b). For several terms, return a "
+            "dict of them from loss_fn, or add their .compute() values."
+        )
+
+    __radd__ = __sub__ = __rsub__ = __add__
+
+    def _sum_over(self, axes: Axes) -> Self:
+        return mesh.psum(self, axes)
+
+    def _refuse_stacked(self) -> None:
+        if shape := jnp.shape(self.tallies[self.counts[0]].high):
+            raise ValueError(
+                f"This PartialLoss is a stack of shape {shape}, made by scan or vmap. Merge pieces in the scan's carry,"
+                " or stack the inputs and call the loss once (with layer_axis= for router logits)."
+            )
+
+
+def _no_gradient(total: ArrayLike) -> ArrayLike:
+    return jax.lax.stop_gradient(total) if isinstance(total, jax.Array) else total
+
+
+@jax.jit
+def _share(piece: PartialLoss, whole: PartialLoss) -> jax.Array:
+    dtype = piece.tallies[piece.sums[0]].high.dtype
+    sums = {name: piece.tallies[name].to_float(dtype) for name in piece.sums}
+    counts = {name: whole.tallies[name].to_float(dtype) for name in piece.counts}
+    return piece.formula(**sums, **counts)
+
+
+@jax.jit
+def _scale(piece: PartialLoss, coefficient: jax.Array) -> PartialLoss:
+    sums = {name: piece.tallies[name] for name in piece.sums}
+    scaled = jax.tree.map(lambda word: word * coefficient.astype(word.dtype), sums)
+    return dataclasses.replace(piece, tallies=piece.tallies | scaled)
+
+
+@jax.jit
+def _merge(a: PartialLoss, b: PartialLoss) -> PartialLoss:
+    left, right = ({name: t.high.dtype.name + str(list(t.high.shape)) for name, t in x.tallies.items()} for x in (a, b))
+    if left != right or a.shared_axes != b.shared_axes:
+        raise ValueError(
+            f"Cannot merge totals {left} with {right}. Pieces of one loss need the same dtypes, options and axis names,"
+            " and either boolean masks or weights throughout."
+        )
+    return dataclasses.replace(a, tallies={name: a.tallies[name] + b.tallies[name] for name in a.tallies})
+
+
+def is_term(node: Any) -> bool:
+    return isinstance(node, PartialLoss)
+
+
+def map_terms(function: Callable[..., Any], name: str, tree: Any, *others: Any) -> Any:
+    """``jax.tree.map`` over a pytree that must hold nothing but `PartialLoss` terms."""
+
+    def visit(path: Any, term: Any, *rest: Any) -> Any:
+        if not is_term(term):
+            raise TypeError(
+                f"{name}{jax.tree_util.keystr(path)} is a bare value, but must be a PartialLoss: a mean that is already"
+                " taken cannot be weighted. Use masked_mean for per-token values, or regularizer for a term that does"
+                " not depend on the batch."
+            )
+        return function(term, *rest)
+
+    return jax.tree.map_with_path(visit, tree, *others, is_leaf=is_term)
+
+
+def compute(tree: Any, axis_name: AxisName = None) -> Any:
+    """`PartialLoss.compute` of every term of a pytree.
+
+    >>> import jaxloss
+    >>> print(jaxloss.compute({"accuracy": jaxloss.masked_mean([True, False])})["accuracy"])
+    0.5
+    """
+    return map_terms(functools.partial(PartialLoss.compute, axis_name=axis_name), "tree", tree)
+
+
+def merge(a: Any, b: Any) -> Any:
+    """`PartialLoss.merge` of two pytrees, term by term. ``None`` is the empty start of a running total.
+
+    >>> import jaxloss
+    >>> total = None
+    >>> for losses in ([4.0], [1.0, 1.0, 1.0]):
+    ...     total = jaxloss.merge(total, {"loss": jaxloss.masked_mean(losses)})
+    >>> print(total["loss"].compute())
+    1.75
+    """
+    if a is None or b is None:
+        return map_terms(lambda term: term, *(("b", b) if a is None else ("a", a)))
+    return map_terms(PartialLoss.merge, "a", a, b)

@@ -1,0 +1,74 @@
+"""Running totals that neither wrap nor drift, without 64-bit types."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxloss.core.checks import concrete, wide
+
+# Low words this small can be summed over 32,768 devices, and the pair counts to 2⁴⁷.
+_BASE = 2**16
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """A total in two words: ``high * 65536 + low`` for integers, and ``high + low`` for floats.
+
+    The low word of a float holds the rounding errors of the additions so far. Both forms add word by word, so a tally
+    can go through ``psum``.
+    """
+
+    high: jax.Array
+    low: jax.Array
+
+    @classmethod
+    def of(cls, value: ArrayLike) -> Self:
+        if not isinstance(value, int):
+            value = jnp.asarray(value)
+            if jnp.issubdtype(value.dtype, jnp.floating):
+                value = value.astype(wide(value.dtype))
+                return cls(value, jnp.zeros_like(value))
+        return cls(jnp.asarray(value // _BASE, jnp.int32), jnp.asarray(value % _BASE, jnp.int32))
+
+    @property
+    def is_integer(self) -> bool:
+        return jnp.issubdtype(self.high.dtype, jnp.integer)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        high, low = jnp.add(self.high, other.high), jnp.add(self.low, other.low)
+        if self.is_integer:
+            return Tally(high + low // _BASE, low % _BASE)
+        high, error = _two_sum(self.high, other.high)
+        return Tally(*_two_sum(high, low + error))
+
+    def to_float(self, dtype: DTypeLike) -> jax.Array:
+        high, low = jnp.asarray(self.high, dtype), jnp.asarray(self.low, dtype)
+        return (high * _BASE if self.is_integer else high) + low
+
+    def read(self) -> jax.Array | np.ndarray:
+        """The total: as 64-bit NumPy where it is concrete. Traced integers that overflow JAX's widest read -1."""
+        high, low = jnp.asarray(self.high), jnp.asarray(self.low)
+        known_high, known_low = concrete(high), concrete(low)
+        if known_high is not None and known_low is not None:
+            return known_high * (np.int64(_BASE) if self.is_integer else np.float64(1)) + known_low
+        if not self.is_integer:
+            return high + low
+        high = (high + low // _BASE).astype(int)
+        total = high * _BASE + (low % _BASE).astype(int)
+        return jnp.where(high <= jnp.iinfo(total.dtype).max // _BASE, total, -1)
+
+
+def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The rounded sum and its exact error (Knuth's TwoSum)."""
+    total = jnp.add(a, b)
+    # The barrier keeps XLA from folding constants through the subtractions, which would cancel the error.
+    a, b, rounded = lax.optimization_barrier(lax.stop_gradient((a, b, total)))
+    b_part = rounded - a
+    error = (a - (rounded - b_part)) + (b - b_part)
+    return total, jnp.where(jnp.isfinite(rounded), error, 0)
