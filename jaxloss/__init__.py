@@ -3,3 +3,4 @@
 from jaxloss.core.means import masked_mean, mean_global_loss, regularizer, sequence_mean
 from jaxloss.core.partial_loss import PartialLoss, compute, merge
 from jaxloss.core.tokens import count_global_tokens, count_loss_token, shift_labels
+from jaxloss.step.value_and_grad import value_and_grad

@@ -4,7 +4,7 @@ Inside ``shard_map``, JAX tracks the manual axes that each value differs along. 
 a named ``vmap`` it does not: those axes are *untracked*, and the caller has to name them.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -87,3 +87,20 @@ def psum(tree: Tree, axes: Axes) -> Tree:
 def is_first(axes: Axes) -> jax.Array | bool:
     """Whether this device is the first along `axes`: the one that speaks for a value that all of them hold."""
     return lax.axis_index(axes) == 0 if axes else True
+
+
+def settle(update: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """`tree`, typed as varying over every axis that repeating `update` would make it vary over."""
+    while manual_axes() and jax.tree.leaves(tree):
+        axes = [varying_axes(leaf) for leaf in jax.tree.leaves(jax.eval_shape(update, tree))]
+        leaves, structure = jax.tree.flatten(tree)
+        if not any(map(without, axes, map(varying_axes, leaves))):
+            break
+        tree = structure.unflatten(map(vary, leaves, axes))
+    return tree
+
+
+def one_copy(copies: jax.Array, like: jax.Array) -> jax.Array:
+    """`copies`, typed as varying over no more axes than `like`. Its values must be equal along the others."""
+    axes = without(varying_axes(copies), varying_axes(like))
+    return lax.pmax(copies, axes) if axes else copies

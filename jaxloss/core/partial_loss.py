@@ -62,7 +62,7 @@ class PartialLoss:
         By default it is summed over every ``shard_map`` axis that it varies on; ``axis_name=()`` leaves it local.
         ``pmap`` and ``check_vma=False`` need the axes named.
         """
-        self._refuse_stacked()
+        self.refuse_stacked()
         axes = mesh.split_axes(self, axis_name)
         reduced = self._sum_over(mesh.without(axes, self.shared_axes))
         return type(self)(reduced.tallies) if self.shared_axes and axes else reduced
@@ -71,8 +71,8 @@ class PartialLoss:
         """Two pieces of one loss as one."""
         if type(other) is not type(self):
             raise TypeError(f"Cannot merge a {type(self).__name__} with a {type(other).__name__}: they must be alike.")
-        self._refuse_stacked()
-        other._refuse_stacked()
+        self.refuse_stacked()
+        other.refuse_stacked()
         return _merge(self, other)
 
     @property
@@ -81,7 +81,7 @@ class PartialLoss:
 
         Outside ``jit`` it is an exact 64-bit NumPy scalar. Inside, a number beyond JAX's widest integer reads -1.
         """
-        self._refuse_stacked()
+        self.refuse_stacked()
         return self.tallies[self.counts[0]].read()
 
     def share_of(self, whole: Self) -> jax.Array:
@@ -114,7 +114,7 @@ class PartialLoss:
     def _sum_over(self, axes: Axes) -> Self:
         return mesh.psum(self, axes)
 
-    def _refuse_stacked(self) -> None:
+    def refuse_stacked(self) -> None:
         if shape := jnp.shape(self.tallies[self.counts[0]].high):
             raise ValueError(
                 f"This PartialLoss is a stack of shape {shape}, made by scan or vmap. Merge pieces in the scan's carry,"

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxloss.core.checks import concrete, wide
 
 # Low words this small can be summed over 32,768 devices, and the pair counts to 2⁴⁷.
-_BASE = 2**16
+_LOW_BITS = 16
+_BASE = 2**_LOW_BITS
 
 
 @jax.tree_util.register_dataclass
@@ -34,18 +35,23 @@ class Tally:
             if jnp.issubdtype(value.dtype, jnp.floating):
                 value = value.astype(wide(value.dtype))
                 return cls(value, jnp.zeros_like(value))
-        return cls(jnp.asarray(value // _BASE, jnp.int32), jnp.asarray(value % _BASE, jnp.int32))
+        return cls(jnp.asarray(value >> _LOW_BITS, jnp.int32), jnp.asarray(value & (_BASE - 1), jnp.int32))
 
     @property
     def is_integer(self) -> bool:
         return jnp.issubdtype(self.high.dtype, jnp.integer)
 
     def __add__(self, other: "Tally") -> "Tally":
-        high, low = jnp.add(self.high, other.high), jnp.add(self.low, other.low)
+        low = jnp.add(self.low, other.low)
         if self.is_integer:
-            return Tally(high + low // _BASE, low % _BASE)
+            return _carried(jnp.add(self.high, other.high), low)
         high, error = _two_sum(self.high, other.high)
         return Tally(*_two_sum(high, low + error))
+
+    def sum(self) -> "Tally":
+        """The sum of up to 32,768 tallies that are stacked along axis 0."""
+        high, low = (word.sum(0, dtype=word.dtype) for word in (self.high, self.low))
+        return _carried(high, low) if self.is_integer else Tally(high, low)
 
     def to_float(self, dtype: DTypeLike) -> jax.Array:
         high, low = jnp.asarray(self.high, dtype), jnp.asarray(self.low, dtype)
@@ -59,9 +65,12 @@ class Tally:
             return known_high * (np.int64(_BASE) if self.is_integer else np.float64(1)) + known_low
         if not self.is_integer:
             return high + low
-        high = (high + low // _BASE).astype(int)
-        total = high * _BASE + (low % _BASE).astype(int)
-        return jnp.where(high <= jnp.iinfo(total.dtype).max // _BASE, total, -1)
+        exact = _carried(high.astype(int), low.astype(int))
+        return jnp.where(exact.high <= jnp.iinfo(exact.high.dtype).max // _BASE, exact.high * _BASE + exact.low, -1)
+
+
+def _carried(high: jax.Array, low: jax.Array) -> Tally:
+    return Tally(high + (low >> _LOW_BITS), low & (_BASE - 1))
 
 
 def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:

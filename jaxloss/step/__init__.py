@@ -1,0 +1,1 @@
+"""A step's loss and gradient, over micro-batches and devices."""

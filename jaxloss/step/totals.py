@@ -1,0 +1,59 @@
+"""Normalising a piece by totals that the caller has gathered."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxloss.core import mesh
+from jaxloss.core.checks import concrete
+from jaxloss.core.means import Regularizer, divide
+from jaxloss.core.mesh import Axes
+from jaxloss.core.partial_loss import PartialLoss
+from jaxloss.core.tally import Tally
+
+Terms: TypeAlias = dict[str, PartialLoss]
+
+
+def counts_from(totals: Terms, axes: Axes, count_piece: Callable[[], Terms]) -> Terms:
+    """`totals`, summed over those of `axes` that they still vary on, with each regularizer shared out among pieces."""
+    totals = {
+        name: term.all_reduce(tuple(axis for axis in mesh.varying_axes(term) if axis in axes))
+        for name, term in totals.items()
+    }
+    regularizers = [name for name, term in totals.items() if isinstance(term, Regularizer)]
+    if not regularizers:
+        return totals
+    # The totals do not say how many steps will share them, so a piece takes as much of a regularizer as it has of the
+    # tokens. With no tokens at all, there is only the number of pieces that were merged to go by.
+    piece = count_piece()
+    check_alike(piece, totals)
+    own, every = (sum(_count(terms[name]) for name in totals if name not in regularizers) for terms in (piece, totals))
+    for name in regularizers:
+        fraction = jnp.where(every > 0, divide(jnp.asarray(own), jnp.asarray(every)), 1 / _count(totals[name]))
+        totals[name] = Regularizer({"weight": Tally.of(divide(_count(piece[name]), fraction))})
+    return totals
+
+
+def check_alike(terms: Terms, totals: Terms) -> None:
+    found, wanted = (
+        {name: (type(term).__name__, *(term.tallies[c].high.shape for c in term.counts)) for name, term in side.items()}
+        for side in (totals, terms)
+    )
+    if found != wanted:
+        raise ValueError(f"totals holds {found}, but must be loss_fn's terms, {wanted}, merged over the whole batch.")
+
+
+def refuse_excess(loss: jax.Array, piece: Terms, totals: Terms) -> jax.Array:
+    """`loss`, unless this piece counts more than the totals that should include it: an error, or NaN if traced."""
+    for name, term in piece.items():
+        excess = _count(term) > _count(totals[name]) * 1.001  # sums of weights depend a little on their order
+        if concrete(excess):
+            raise ValueError(f"{name} counts {term.count} here but {totals[name].count} in totals, which must cover it.")
+        loss = jnp.where(excess, jnp.nan, loss)
+    return loss
+
+
+def _count(term: PartialLoss) -> jax.Array:
+    return term.tallies[term.counts[0]].to_float(float)
