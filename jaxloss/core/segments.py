@@ -6,7 +6,7 @@ from jax import lax
 
 from jaxloss.core import mesh
 from jaxloss.core.mesh import Axes
-from jaxloss.core.shards import on_shards
+from jaxloss.core.shards import Dims, on_shards, token_dims
 
 
 def following(x: jax.Array, fill: int, axes: Axes) -> jax.Array:
@@ -80,5 +80,5 @@ def _group_totals(values: jax.Array, groups: jax.Array) -> jax.Array:
     return before + after - values
 
 
-def _dims(x: jax.Array) -> tuple[str, ...]:
-    return (*(f"rows{i}" for i in range(x.ndim - 1)), "length")
+def _dims(x: jax.Array) -> Dims:
+    return (*token_dims(x.ndim - 1), "length")

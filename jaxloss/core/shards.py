@@ -24,7 +24,7 @@ Arrays: TypeAlias = tuple[jax.Array, ...]
 
 def on_shards(
     local: Callable[..., Sequence[jax.Array]],
-    args: Sequence[jax.Array],
+    args: Sequence[Any],
     *,
     in_dims: Sequence[Dims],
     out_dims: Sequence[Dims],
@@ -37,7 +37,8 @@ def on_shards(
 
     Args:
       local: returns a tuple of arrays, and closes over none. ``split[dim]`` are the mesh axes that split ``dim``. Its
-        arguments all vary over the same axes, and its results are made to.
+        arguments all vary over the same axes, and its results are made to. An argument may also be ``None``, or a
+        pytree of arrays that share their dimensions.
       in_dims: a name for each dimension of each argument, or ``None`` for one that `local` needs whole. Where two
         dimensions ask for one mesh axis, the first gets it.
       out_dims: the same for the results. Each result is summed over the split dimensions that it lacks.
@@ -49,7 +50,24 @@ def on_shards(
     names = {dim for dims in in_dims for dim in dims if dim}
     outer = {dim: (manual or {}).get(dim, ()) for dim in names}
     args = mesh.vary(tuple(args), mesh.varying_axes(args) + sum(outer.values(), ()))
-    return _on_shards(local, tuple(in_dims), tuple(out_dims), outer, opaque, *args)
+    leaves, structure = jax.tree.flatten(args)
+    leaf_dims = [dims for dims, arg in zip(in_dims, args, strict=True) for _ in jax.tree.leaves(arg)]
+
+    def of_leaves(split: Split, *shards: jax.Array) -> Sequence[jax.Array]:
+        return local(split, *structure.unflatten(shards))
+
+    return _on_shards(of_leaves, leaf_dims, out_dims, outer, opaque, *leaves)
+
+
+def token_dims(rank: int) -> Dims:
+    """Names for the leading dimensions, which `local` treats alike."""
+    return tuple(f"tokens{i}" for i in range(rank))
+
+
+def sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
+    """`array` with the Explicit sharding of `model`, as a gradient must have its input's."""
+    sharding = jax.typeof(model).sharding
+    return jax.reshard(array, sharding) if jax.typeof(array).sharding.spec != sharding.spec else array
 
 
 def _on_shards(
