@@ -3,6 +3,28 @@
 from jaxloss.core.means import masked_mean, mean_global_loss, regularizer, sequence_mean
 from jaxloss.core.partial_loss import PartialLoss, compute, merge
 from jaxloss.core.tokens import count_global_tokens, count_loss_token, shift_labels
-from jaxloss.step.value_and_grad import value_and_grad
 from jaxloss.lm.cross_entropy import cross_entropy
 from jaxloss.lm.linear import linear_cross_entropy, token_log_probs
+from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_z_loss, update_expert_bias
+from jaxloss.step.value_and_grad import value_and_grad
+
+__all__ = [
+    "PartialLoss",
+    "cal_aux_loss",
+    "compute",
+    "count_global_tokens",
+    "count_loss_token",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "load_balancing_loss",
+    "masked_mean",
+    "mean_global_loss",
+    "merge",
+    "regularizer",
+    "router_z_loss",
+    "sequence_mean",
+    "shift_labels",
+    "token_log_probs",
+    "update_expert_bias",
+    "value_and_grad",
+]

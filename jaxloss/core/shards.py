@@ -75,7 +75,8 @@ def _on_shards(
 ) -> Arrays:
     def whole(split: Split, *shards: jax.Array) -> Arrays:
         axes = mesh.varying_axes(shards)
-        results = local({dim: outer[dim] + split.get(dim, ()) for dim in outer}, *mesh.vary(shards, axes))
+        real = {dim: tuple(a for a in outer[dim] + split.get(dim, ()) if jax.lax.axis_size(a) > 1) for dim in outer}
+        results = local(real, *mesh.vary(shards, axes))
         return tuple(
             mesh.psum(result, sum((split[dim] for dim in split if dim not in dims), ()))
             for result, dims in zip(mesh.vary(tuple(results), axes), out_dims, strict=True)
@@ -83,8 +84,8 @@ def _on_shards(
 
     def call(*args: jax.Array) -> Arrays:
         shardings = [jax.typeof(arg).sharding for arg in args]
-        if split := _assign(in_dims, args, shardings):
-            return _over_explicit_axes(whole, in_dims, out_dims, split, args)
+        if any(any(sharding.spec) for sharding in shardings):
+            return _over_explicit_axes(whole, in_dims, out_dims, _assign(in_dims, args, shardings), args)
         if mesh.manual_axes() or not opaque:
             return whole({}, *args)
         return _over_auto_axes(whole, in_dims, out_dims, args)

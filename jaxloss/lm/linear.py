@@ -156,7 +156,9 @@ def _run(
         out_dims=[tokens, *itertools.compress(head_dims, wanted)],
         manual={"vocab": plan.vocab_axes},
     )
-    return losses, Head(*(sharded_like(grads.pop(0), x) if flag else None for x, flag in zip(head, wanted, strict=True)))
+    return losses, Head(
+        *(sharded_like(grads.pop(0), x) if flag else None for x, flag in zip(head, wanted, strict=True))
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -50,7 +50,9 @@ def refuse_excess(loss: jax.Array, piece: Terms, totals: Terms) -> jax.Array:
     for name, term in piece.items():
         excess = _count(term) > _count(totals[name]) * 1.001  # sums of weights depend a little on their order
         if concrete(excess):
-            raise ValueError(f"{name} counts {term.count} here but {totals[name].count} in totals, which must cover it.")
+            raise ValueError(
+                f"{name} counts {term.count} here but {totals[name].count} in totals, which must cover it."
+            )
         loss = jnp.where(excess, jnp.nan, loss)
     return loss
 

@@ -1,0 +1,222 @@
+"""The promise under each kind of parallelism, against the unsplit float64 result."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import toy
+from jax import lax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from support import assert_close, in_float64, instructions, make_mesh, place, sharded
+
+import jaxloss
+
+PARAMS, BATCH = toy.make_params(), toy.make_batch()
+REPLICATED = dict.fromkeys(PARAMS, P())
+
+
+def make_step(loss_fn=toy.loss_fn, microbatches=2, **options):
+    return jaxloss.value_and_grad(toy.with_terms(loss_fn), microbatches=microbatches, has_aux=True, **options)
+
+
+def run(step, mesh, param_specs=REPLICATED, batch_spec=P("data"), batch=BATCH, **options):  # noqa: B008
+    return sharded(step, mesh, (param_specs, batch_spec), (P(), param_specs), **options)(PARAMS, batch)
+
+
+def assert_unsplit(result, batch=BATCH):
+    (loss, terms), grads = result
+    expected_loss, expected_grads, expert_counts = toy.reference(PARAMS, batch)
+    assert_close((loss, grads), (expected_loss, expected_grads))
+    assert_close(sum(jaxloss.compute(terms).values()), expected_loss)
+    assert (terms["lm"].count, terms["balance"].count) == ((batch["labels"] != -100).sum(), batch["mask"].sum())
+    np.testing.assert_array_equal(terms["balance"].expert_counts, [expert_counts])
+
+
+@pytest.mark.parametrize("devices", [1, 2, 4, 8])
+@pytest.mark.parametrize("microbatches", [1, 2, 3, 4])
+def test_data_parallel(devices, microbatches):
+    batch = toy.make_batch(96)
+    assert_unsplit(run(make_step(microbatches=microbatches), make_mesh(data=devices), batch=batch), batch)
+
+
+@pytest.mark.parametrize("to", ["varying", "invarying"])
+def test_fsdp(to):
+    def loss_fn(shards, batch):
+        gathered = {name: lax.all_gather(shards[name], "data", tiled=True, to=to) for name in ("embed", "experts")}
+        return toy.loss_fn(shards | gathered, batch)
+
+    specs = REPLICATED | {"embed": P("data"), "experts": P("data")}
+    assert_unsplit(run(make_step(loss_fn), make_mesh(data=4), specs))
+
+
+def split_vocabulary(params, batch, fused=False):
+    hidden, router_logits = toy.forward(params, batch["tokens"])
+    terms = toy.terms_of(hidden @ params["head"], router_logits, batch, vocab_axis_name="model")
+    if fused:
+        terms["lm"] = jaxloss.linear_cross_entropy(
+            hidden, params["head"], batch["labels"], chunk_size=5, vocab_axis_name="model"
+        )
+    return terms
+
+
+SPLIT_HEAD = REPLICATED | {"head": P(None, "model")}
+
+
+@pytest.mark.parametrize("axis_name", [None, ("data", "model")])
+def test_tensor_parallel(axis_name):
+    assert_unsplit(run(make_step(split_vocabulary, axis_name=axis_name), make_mesh(data=2, model=4), SPLIT_HEAD))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_data_context_and_tensor_parallel(fused):
+    step = make_step(functools.partial(split_vocabulary, fused=fused))
+    assert_unsplit(run(step, make_mesh(data=2, context=2, model=2), SPLIT_HEAD, P("data", "context")))
+
+
+def test_tensor_parallel_all_gather_needs_to_be_declared():
+    def loss_fn(params, batch, to):
+        return toy.loss_fn(params | {"head": lax.all_gather(params["head"], "model", axis=1, tiled=True, to=to)}, batch)
+
+    mesh = make_mesh(data=2, model=4)
+    with pytest.raises(ValueError, match=r"loss\['lm'\] varies over \('model',\).*invarying.*axis_name"):
+        run(make_step(functools.partial(loss_fn, to="varying")), mesh, SPLIT_HEAD)
+    assert_unsplit(run(make_step(functools.partial(loss_fn, to="invarying")), mesh, SPLIT_HEAD))
+    named = make_step(functools.partial(loss_fn, to="varying"), axis_name=("data", "model"))
+    (loss, _), grads = run(named, mesh, SPLIT_HEAD)
+    assert_close((loss, grads), toy.reference(PARAMS, BATCH)[:2])
+
+
+def test_expert_parallel():
+    def apply_experts(local_experts, x):
+        for_each_expert = jnp.repeat(x[:, :, None], toy.EXPERTS, 2)
+        arrived = lax.all_to_all(for_each_expert, "expert", 2, 0, tiled=True)
+        outputs = jnp.tanh(jnp.einsum("btei,eio->bteo", arrived, local_experts))
+        return lax.all_to_all(outputs, "expert", 0, 2, tiled=True)
+
+    def loss_fn(params, batch):
+        hidden, router_logits = toy.forward(params, batch["tokens"], apply_experts)
+        return toy.terms_of(hidden @ params["head"], router_logits, batch)
+
+    specs = REPLICATED | {"experts": P("expert")}
+    assert_unsplit(run(make_step(loss_fn), make_mesh(data=2, expert=4), specs, P(("data", "expert"))))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_context_parallel_with_per_token_per_sequence_and_per_step_terms(check_vma):
+    def loss_fn(params, batch):
+        hidden, _ = toy.forward(params, batch["tokens"])
+        losses, counted = toy.token_losses(hidden @ params["head"], batch["labels"]), batch["labels"] != -100
+        return toy.loss_fn(params, batch) | {
+            "sequence": jaxloss.sequence_mean(losses, counted, sequence_axis_name="context"),
+            "decay": jaxloss.regularizer((params["head"] ** 2).mean()),
+        }
+
+    def textbook(params, batch):
+        hidden, _ = toy.forward(params, batch["tokens"])
+        lengths = (batch["labels"] != -100).sum(1)
+        means = toy.token_losses(hidden @ params["head"], batch["labels"]).sum(1) / jnp.maximum(lengths, 1)
+        return toy.textbook_loss(params, batch)[0] + means.sum() / (lengths > 0).sum() + (params["head"] ** 2).mean()
+
+    step = make_step(loss_fn, axis_name=None if check_vma else ("data", "context"))
+    mesh = make_mesh(data=2, context=4)
+    (loss, terms), grads = run(step, mesh, batch_spec=P("data", "context"), check_vma=check_vma)
+    assert_close((loss, grads), in_float64(jax.value_and_grad(textbook), PARAMS, BATCH))
+    assert terms["sequence"].count == (BATCH["labels"] != -100).any(1).sum()
+
+
+def test_term_pooled_over_the_context_axis_is_counted_once():
+    def loss_fn(w, rows):
+        return jaxloss.masked_mean(w * lax.psum(rows.sum(1), "context"))
+
+    step = sharded(make_step(loss_fn), make_mesh(data=2, context=4), (P(), P("data", "context")))
+    (loss, term), grad = step(2.0, np.arange(16.0).reshape(4, 4))
+    assert (loss, grad, term.count) == (60, 30, 4)
+
+
+def test_regularizer_of_sharded_parameters():
+    def step_of(total):
+        step = jaxloss.value_and_grad(lambda w, _: jaxloss.regularizer(total((w**2).sum())), microbatches=2)
+        return sharded(step, make_mesh(data=2), P("data"), (P(), P("data")))(np.array([1.0, 2.0]), np.ones(4))
+
+    assert_close(step_of(lambda x: lax.psum(x, "data")), (5, np.array([2, 4])))
+    assert np.isnan(step_of(lambda x: x)[0])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("fused", [False, True])
+def test_partly_manual(kind, fused):
+    def loss_fn(params, batch):
+        hidden, _ = toy.forward(params, batch["tokens"])
+        lm = jaxloss.linear_cross_entropy(hidden, params["head"], batch["labels"], chunk_size=16)
+        return toy.loss_fn(params, batch) | ({"lm": lm} if fused else {})
+
+    mesh = make_mesh(kind, data=4, model=2)
+    step = sharded(make_step(loss_fn), mesh, (P(), P("data")), axis_names={"data"})
+    with jax.set_mesh(mesh):
+        result = step(*place((PARAMS, BATCH), mesh, (SPLIT_HEAD, P("data"))))
+    assert_unsplit(result)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_unchecked(microbatches):
+    assert_unsplit(run(make_step(microbatches=microbatches, axis_name="data"), make_mesh(data=8), check_vma=False))
+
+
+def test_unchecked_split_vocabulary():
+    def loss_fn(params, batch):
+        head = lax.dynamic_slice_in_dim(params["head"], 4 * lax.axis_index("model"), 4, axis=1)
+        return split_vocabulary(params | {"head": head}, batch)
+
+    mesh = make_mesh(data=2, model=4)
+    with pytest.raises(ValueError, match="check_vma=True"):
+        run(make_step(loss_fn, axis_name="data"), mesh, check_vma=False)
+    (loss, _), grads = run(make_step(loss_fn, axis_name=("data", "model")), mesh, check_vma=False)
+    assert_close((loss, grads), toy.reference(PARAMS, BATCH)[:2])
+
+
+def test_pmap():
+    def pmap(step):
+        return jax.pmap(step, "data", in_axes=(None, 0), devices=jax.devices("cpu"))
+
+    batch = jax.tree.map(lambda x: x.reshape(8, 4, -1), BATCH)
+    result = jax.device_get(pmap(make_step(axis_name="data"))(PARAMS, batch))
+    for device in (0, 7):
+        assert_unsplit(jax.tree.map(lambda x, i=device: x[i], result))
+    with pytest.raises(ValueError, match="Pass axis_name"):
+        pmap(make_step())(PARAMS, batch)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_plain_jit_gathers_nothing(kind, microbatches):
+    mesh = make_mesh(kind, data=4, model=2)
+    args = place((PARAMS, BATCH), mesh, (SPLIT_HEAD if kind == AxisType.Auto else P(), P("data")))
+    compiled = jax.jit(make_step(microbatches=microbatches)).lower(*args).compile()
+    assert_unsplit(result := compiled(*args))
+    assert result[1]["head"].sharding.is_equivalent_to(args[0]["head"].sharding, 2)
+    assert [instructions(compiled, op) for op in ("all-gather", "all-to-all", "collective-permute")] == [[], [], []]
+
+
+def test_local_step():
+    def step(w, rows):
+        local = jaxloss.value_and_grad(lambda w, x: jaxloss.masked_mean(w * x), microbatches=2, axis_name=())
+        return jnp.stack(local(w, rows))[None]
+
+    result = sharded(step, make_mesh(data=2), (P(), P("data")), P("data"))(2.0, np.array([1.0, 3.0, 5.0, 7.0]))
+    assert result.tolist() == [[4, 2], [12, 6]]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_cuts_masks_and_meshes(seed):
+    rng = np.random.default_rng(seed)
+    data, context, model = 2 ** rng.multinomial(3, [0.3, 0.25, 0.25, 0.2])[:3]
+    mask = rng.random(BATCH["mask"].shape) < rng.random((32, 1)) ** 3
+    labels = np.where(mask & (rng.random(mask.shape) < 0.7), rng.integers(0, toy.VOCAB, mask.shape, np.int32), -100)
+    batch = BATCH | {"labels": labels, "mask": mask}
+    microbatches = 2 ** rng.integers(0, np.log2(32 // data) + 1)
+    step = make_step(functools.partial(split_vocabulary, fused=rng.random() < 0.5), microbatches)
+    mesh = make_mesh(data=data, context=context, model=model)
+    assert_unsplit(run(step, mesh, SPLIT_HEAD, P("data", "context"), batch), batch)

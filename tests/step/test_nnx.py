@@ -1,0 +1,149 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import toy
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from support import assert_close, in_float64, make_mesh
+
+import jaxloss
+
+
+BATCH = toy.make_batch()
+
+
+class Layer(nnx.Module):
+    def __init__(self, rngs):
+        self.linear = nnx.LoRALinear(toy.WIDTH, toy.WIDTH, lora_rank=2, b_initializer=nnx.initializers.ones, rngs=rngs)
+
+    def __call__(self, x):
+        return x + jnp.tanh(self.linear(x))
+
+
+class Scanned(nnx.Module):
+    def __init__(self, rngs):
+        self.embed = nnx.Param(rngs.normal((toy.VOCAB, toy.WIDTH)) / 4)
+        self.layers = nnx.vmap(Layer)(rngs.fork(split=2))
+
+    def __call__(self, tokens):
+        layer = nnx.remat(lambda x, layer: layer(x))
+        return nnx.scan(layer, out_axes=nnx.Carry)(self.embed[tokens], self.layers) @ self.embed[...].T
+
+
+def lm_loss(model, batch):
+    return jaxloss.cross_entropy(model(batch["tokens"]), batch["labels"])
+
+
+def textbook_mean(logits, labels):
+    return toy.token_losses(logits, labels).sum() / (labels != -100).sum()
+
+
+def on_devices(step, out_specs=P(), **options):  # noqa: B008
+    mesh = make_mesh(data=4)
+    return nnx.shard_map(step, mesh=mesh, in_specs=(P(), P("data")), out_specs=out_specs, **options)
+
+
+@pytest.mark.parametrize(("wrt", "split"), [(nnx.Param, False), (nnx.Param, True), (nnx.LoRAParam, True)])
+def test_optimizer_step_on_scanned_layers(wrt, split):
+    model = Scanned(nnx.Rngs(0))
+    graph, trained, frozen = nnx.split(nnx.clone(model), wrt, ...)
+
+    def textbook(trained, frozen, batch):
+        return textbook_mean(nnx.merge(graph, trained, frozen, copy=True)(batch["tokens"]), batch["labels"])
+
+    expected_loss, expected_grads = in_float64(jax.value_and_grad(textbook), trained, frozen, BATCH)
+    step = jaxloss.value_and_grad(lm_loss, microbatches=2, wrt=None if wrt is nnx.Param else wrt)
+
+    @nnx.jit
+    def train(model, optimizer, batch):
+        loss, grads = (on_devices(step) if split else step)(model, batch)
+        optimizer.update(model, grads)
+        return loss, grads
+
+    assert_close(train(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=wrt), BATCH), (expected_loss, expected_grads))
+    assert_close(nnx.state(model, wrt, ...), (jax.tree.map(np.subtract, trained, expected_grads), frozen))
+
+
+class Noisy(nnx.Module):
+    def __init__(self, rngs):
+        self.scale = nnx.Param(1.0)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.scanned = nnx.vmap(lambda rngs: nnx.Dropout(0.5, rngs=rngs))(rngs.fork(split=2))
+
+    def __call__(self, x):
+        scanned = nnx.scan(lambda dropout: dropout(x), in_axes=0, out_axes=0)(self.scanned)
+        return jnp.concatenate([self.dropout(x)[None], self.dropout(x)[None], scanned])
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_no_dropout_mask_is_used_twice(microbatches):
+    def loss_fn(model, x):
+        kept = model(x) > 0
+        return jaxloss.masked_mean(model.scale * jnp.ones(kept.shape), kept), kept
+
+    step = jaxloss.value_and_grad(loss_fn, microbatches=microbatches, has_aux=True)
+    step, model, masks = nnx.jit(on_devices(step, ((P(), P("data")), P()))), Noisy(nnx.Rngs(0)), []
+    for _ in range(3):
+        (loss, kept), grads = step(model, jnp.ones((4 * microbatches, 64)))
+        assert_close((loss, grads["scale"][...]), (1, 1))  # only if both sweeps drew the same masks
+        masks.extend(np.asarray(kept).reshape(-1, 64))
+    assert len(np.unique(masks, axis=0)) == len(masks) == 3 * 4 * microbatches * 4
+    assert model.dropout.rngs.count[...] == 3
+
+
+class Stateful(nnx.Module):
+    def __init__(self):
+        self.norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+        self.weight = nnx.Param(jnp.float32(5))
+        self.weight_average = nnx.Variable(jnp.float32(0))
+        self.calls = nnx.Variable(jnp.int32(0))
+
+    def __call__(self, x):
+        self.weight[...] = jnp.minimum(self.weight[...], 4)
+        self.weight_average[...] = (self.weight_average[...] + self.weight[...]) / 2
+        self.calls[...] += 1
+        return self.weight * self.norm(x)
+
+
+@pytest.mark.parametrize("mode", ["eager", "shard_map", "unchecked"])
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_changes_to_state_are_kept(mode, microbatches):
+    step = jaxloss.value_and_grad(
+        lambda model, x: jaxloss.masked_mean(model(x)),
+        microbatches=microbatches,
+        axis_name="data" if mode == "unchecked" else None,
+    )
+    model = Stateful()
+    step = step if mode == "eager" else nnx.jit(on_devices(step, check_vma=mode == "shard_map"))
+    step(model, jnp.arange(16.0)[:, None])
+    # The rows average 7.5, or 7 and then 8; the running mean moves half way to each.
+    expected = {1: (3.75, 4, 2, 1), 2: (5.75, 4, 3, 2)}[microbatches]
+    assert (model.norm.mean[0], model.weight[...], model.weight_average[...], model.calls[...]) == expected
+
+
+class Sowing(nnx.Module):
+    def __init__(self):
+        self.scale = nnx.Param(2.0)
+
+    def __call__(self, x):
+        self.sow(nnx.Intermediate, "scaled", self.scale * x)
+
+
+@pytest.mark.filterwarnings("ignore:.*sow:DeprecationWarning")
+def test_sown_values_are_captured_or_refused():
+    def captured(model, x):
+        _, sown = nnx.capture(model, nnx.Intermediate)(x)
+        return jaxloss.masked_mean(jax.tree.leaves(sown)[0])
+
+    def left_behind(model, x):
+        model(x)
+        return jaxloss.masked_mean(x)
+
+    loss, grads = jaxloss.value_and_grad(captured, microbatches=2)(Sowing(), jnp.array([1.0, 3.0]))
+    assert (loss, grads["scale"][...]) == (4, 2)
+    with pytest.raises(ValueError, match=r"scaled.*nnx\.pop"):
+        jaxloss.value_and_grad(left_behind)(Sowing(), jnp.ones(2))
+    with pytest.raises(ValueError, match="selects none"):
+        jaxloss.value_and_grad(captured, wrt=nnx.LoRAParam)(Sowing(), jnp.ones(2))
