@@ -1,0 +1,41 @@
+"""Host numbers: Python, NumPy or concrete JAX scalars in, Python numbers out, which cannot overflow."""
+
+import math
+from typing import Any
+
+import jax
+
+
+def as_count(name: str, value: Any, *, minimum: int = 1) -> int:
+    """`value` as an `int` of at least `minimum`."""
+    number = _as_number(name, value)
+    if number < minimum or number != int(number):
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+    return int(number)
+
+
+def as_amount(name: str, value: Any, *, allow_zero: bool = False) -> float:
+    """`value` as a positive `float`."""
+    number = _as_number(name, value)
+    if number < 0 or (number == 0 and not allow_zero):
+        raise ValueError(f"{name} must be {'zero or more' if allow_zero else 'positive'}, got {value!r}")
+    return float(number)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    """`value` as a `bool`. Truthiness would not do: it reads the string "false" as true."""
+    if getattr(value, "shape", ()) != () or value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def _as_number(name: str, value: Any) -> int | float:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced: FLOPs and MFU are computed on the host, outside jit")
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        found = f"an array of shape {value.shape}" if getattr(value, "shape", ()) else repr(value)
+        raise TypeError(f"{name} must be one number, got {found}")
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {value!r}")
+    return number

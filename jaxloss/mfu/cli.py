@@ -1,0 +1,105 @@
+"""The command line: FLOPs per token of a config file, and MFU at a given throughput."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from jaxloss.mfu.formulas import flops_breakdown
+from jaxloss.mfu.peaks import peak_flops
+from jaxloss.mfu.spec import ModelSpec
+from jaxloss.mfu.utilization import compute_mfu
+
+_CONVENTIONS = {"non_causal": False, "causal": True}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    has_peak = args.device is not None or args.peak_tflops is not None
+    if args.tokens_per_second is not None and not has_peak:
+        parser.error("--tokens-per-second needs --device or --peak-tflops")
+    if args.tokens_per_second is None and has_peak:
+        parser.error("MFU needs --tokens-per-second")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            report = _report(args)
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        parser.error(str(error))
+    print(json.dumps(report, indent=2) if args.json else _table(report))
+    for message in {str(warning.message) for warning in caught}:
+        print(f"{parser.prog}: warning: {message}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxloss", description="Training FLOPs per token of a model, and its MFU.")
+    parser.add_argument(
+        "config", help="a Hugging Face config.json or its folder, MaxText YAML, or your own JSON or YAML"
+    )
+    parser.add_argument("--seq-len", type=int, required=True, help="tokens in a row")
+    parser.add_argument(
+        "--set",
+        type=_stated_field,
+        action="append",
+        default=[],
+        metavar="FIELD=VALUE",
+        help="state a field of the config, such as gated_mlp=true",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    mfu = parser.add_argument_group("MFU")
+    mfu.add_argument("--tokens-per-second", type=float, help="of all the devices together")
+    mfu.add_argument("--num-devices", type=int, default=1, help="JAX devices that reach that rate (default: 1)")
+    peak = mfu.add_mutually_exclusive_group()
+    peak.add_argument("--device", help="a device_kind or short name, such as 'H100 SXM' or 'TPU v6e'")
+    peak.add_argument("--peak-tflops", type=float, help="the peak of one device, in TFLOP/s")
+    mfu.add_argument("--dtype", default="bfloat16", help="which peak of --device to use (default: bfloat16)")
+    return parser
+
+
+def _stated_field(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected FIELD=VALUE, got {text!r}")
+    try:
+        # The error messages show Python's spelling of the constants.
+        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except json.JSONDecodeError:
+        return name, value
+
+
+def _report(args: argparse.Namespace) -> dict[str, Any]:
+    spec = ModelSpec.from_config(args.config, **dict(args.set))
+    flops = {}
+    for convention, causal in _CONVENTIONS.items():
+        parts = flops_breakdown(spec, args.seq_len, causal=causal)
+        flops[convention] = dataclasses.asdict(parts) | {"total": parts.total}
+    report = {"model": dataclasses.asdict(spec), "seq_len": args.seq_len, "flops_per_token": flops}
+    if args.tokens_per_second is not None:
+        peak = args.peak_tflops * 1e12 if args.device is None else peak_flops(args.device, args.dtype)
+        mfu = {
+            name: compute_mfu(flops[name]["total"], args.tokens_per_second, args.num_devices, peak) for name in flops
+        }
+        report |= {"peak_flops_per_device": peak, "num_devices": args.num_devices, "mfu_percent": mfu}
+    return report
+
+
+def _table(report: dict[str, Any]) -> str:
+    full, causal = report["flops_per_token"].values()
+    rows = [(f"FLOPs per token at {report['seq_len']:,}", "non-causal", "share", "causal")]
+    for part, flops in full.items():
+        rows.append((part.replace("_", " "), f"{flops:,}", f"{flops / full['total']:.1%}", f"{causal[part]:,}"))
+    if "mfu_percent" in report:
+        peak = f"{report['num_devices']} x {report['peak_flops_per_device'] / 1e12:g} TFLOP/s"
+        full_mfu, causal_mfu = report["mfu_percent"].values()
+        rows.append((f"MFU of {peak}", f"{full_mfu:.2f}%", "", f"{causal_mfu:.2f}%"))
+    label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("   ".join([label.ljust(label_width), *map(str.rjust, cells, widths)]) for label, *cells in rows)

@@ -1,0 +1,24 @@
+"""Counting the layers that a config's list or period picks out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxloss.mfu.readers.fields import label, uncountable
+
+_GLOBAL = ("global", "full", "full_attention")
+_LOCAL = ("local", "sliding", "local_sliding", "sliding_attention")
+
+
+def count_local(name: str, kinds: Sequence[Any], num_layers: int, local: Sequence[str] = _LOCAL) -> int:
+    """The local layers in `kinds`, the field `name`, which has one kind of attention for each layer."""
+    if len(kinds) != num_layers:
+        raise ValueError(f"{name} has {len(kinds)} entries for {num_layers} layers")
+    labels = [label(kind) for kind in kinds]
+    if unknown := set(labels) - {*_GLOBAL, *local}:
+        raise uncountable(f"there is no formula for this model's {', '.join(sorted(unknown))} layers in {name}")
+    return sum(kind in local for kind in labels)
+
+
+def all_but_every(period: int, num_layers: int) -> int:
+    """The layers left when the last of each `period` is taken out."""
+    return num_layers - num_layers // period
