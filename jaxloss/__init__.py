@@ -5,13 +5,28 @@ from jaxloss.core.partial_loss import PartialLoss, compute, merge
 from jaxloss.core.tokens import count_global_tokens, count_loss_token, shift_labels
 from jaxloss.lm.cross_entropy import cross_entropy
 from jaxloss.lm.linear import linear_cross_entropy, token_log_probs
+from jaxloss.mfu import (
+    ModelSpec,
+    ThroughputMeter,
+    adjusted_mfu,
+    compute_flops_per_token,
+    compute_mfu,
+    count_flops,
+    peak_flops,
+)
 from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_z_loss, update_expert_bias
 from jaxloss.step.value_and_grad import value_and_grad
 
 __all__ = [
+    "ModelSpec",
     "PartialLoss",
+    "ThroughputMeter",
+    "adjusted_mfu",
     "cal_aux_loss",
     "compute",
+    "compute_flops_per_token",
+    "compute_mfu",
+    "count_flops",
     "count_global_tokens",
     "count_loss_token",
     "cross_entropy",
@@ -20,6 +35,7 @@ __all__ = [
     "masked_mean",
     "mean_global_loss",
     "merge",
+    "peak_flops",
     "regularizer",
     "router_z_loss",
     "sequence_mean",

@@ -24,7 +24,9 @@ def varying_axes(tree: Any) -> Axes:
     """The tracked axes that any leaf varies over, in mesh order."""
     if not (in_scope := manual_axes()):
         return ()
-    found = set().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
+    # jax.typeof fails on what eval_shape returns inside a partly manual shard_map.
+    types = (x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in jax.tree.leaves(tree))
+    found = set().union(*(t.manual_axis_type.varying for t in types if t.manual_axis_type))
     return tuple(axis for axis in in_scope if axis in found)
 
 
@@ -77,6 +79,14 @@ def vary(tree: Tree, axes: Axes) -> Tree:
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(cast, tree) if tracked else tree
+
+
+def vary_alike(tree: Tree, axes: Axes = ()) -> Tree:
+    """`tree`, with every leaf varying over `axes` and all that any leaf does.
+
+    Put before a custom derivative, it has autodiff sum each gradient over the axes that its input lacked.
+    """
+    return vary(tree, tuple(dict.fromkeys(varying_axes(tree) + axes)))
 
 
 def psum(tree: Tree, axes: Axes) -> Tree:

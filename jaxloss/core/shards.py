@@ -33,7 +33,7 @@ def on_shards(
 ) -> Arrays:
     """Call ``local(split, *shards)`` on every device, and put its results together.
 
-    It is not differentiable: call it from the rules of a ``custom_jvp`` or ``custom_vjp``.
+    Unless `opaque` is false it is not differentiable: call it from the rules of a ``custom_jvp`` or ``custom_vjp``.
 
     Args:
       local: returns a tuple of arrays, and closes over none. ``split[dim]`` are the mesh axes that split ``dim``. Its
@@ -49,7 +49,7 @@ def on_shards(
     """
     names = {dim for dims in in_dims for dim in dims if dim}
     outer = {dim: (manual or {}).get(dim, ()) for dim in names}
-    args = mesh.vary(tuple(args), mesh.varying_axes(args) + sum(outer.values(), ()))
+    args = mesh.vary_alike(tuple(args), sum(outer.values(), ()))
     leaves, structure = jax.tree.flatten(args)
     leaf_dims = [dims for dims, arg in zip(in_dims, args, strict=True) for _ in jax.tree.leaves(arg)]
 

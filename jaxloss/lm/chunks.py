@@ -75,7 +75,7 @@ def losses_and_gradients(
         logits = jnp.dot(x.astype(operands), kernel, preferred_element_type=sums)
         if head.bias is not None:
             logits += head.bias.astype(sums)[None]
-        chunk_losses, slopes = losses_and_slopes(logits, chunk_labels, chunk_weights, options, vocab_axes)
+        chunk_losses, slopes = losses_and_slopes(logits, chunk_labels, chunk_weights, options, vocab_axes=vocab_axes)
         if wanted.bias:
             d_bias += slopes.sum(0)
         slopes = slopes.astype(backward)

@@ -67,32 +67,36 @@ def _cross_entropy(
     vocab_axes: Axes,
 ) -> Mean:
     labels, counted, scale = token_weights(labels, weights, vocab_size, ignore_index, wide(logits.dtype))
+    inputs = mesh.vary_alike((logits, labels, scale, options), vocab_axes)
+    return Mean.of(total=mesh.psum(_summed_loss(vocab_axes, *inputs), vocab_axes), weight=total_weight(counted))
 
-    def local(split: Split, logits: jax.Array, labels: jax.Array, scale: jax.Array, options: Options) -> tuple:
-        return (_summed_loss(split["vocab"], logits, labels, scale, options),)
 
-    tokens = token_dims(labels.ndim)
-    (total,) = on_shards(
+def _loss_and_slopes(vocab_axes: Axes, logits: jax.Array, *others: Any) -> tuple[jax.Array, ...]:
+    def local(split: Split, *shards: Any) -> tuple[jax.Array, jax.Array]:
+        losses, slopes = losses_and_slopes(*shards, vocab_axes=split["vocab"])
+        return losses.sum(), slopes
+
+    tokens = token_dims(logits.ndim - 1)
+    return on_shards(
         local,
-        [logits, labels, scale, options],
+        [logits, *others],
         in_dims=[(*tokens, "vocab"), tokens, tokens, ()],
-        out_dims=[()],
+        out_dims=[(), (*tokens, "vocab")],
         manual={"vocab": vocab_axes},
         opaque=False,
     )
-    return Mean.of(total=mesh.psum(total, vocab_axes), weight=total_weight(counted))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _summed_loss(
     vocab_axes: Axes, logits: jax.Array, labels: jax.Array, scale: jax.Array, options: Options
 ) -> jax.Array:
-    return losses_and_slopes(logits, labels, scale, options, vocab_axes)[0].sum()
+    return _loss_and_slopes(vocab_axes, logits, labels, scale, options)[0]
 
 
 @functools.partial(_summed_loss.defjvp, symbolic_zeros=True)
-def _summed_loss_jvp(vocab_axes: Axes, primals: tuple, tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+def _summed_loss_jvp(vocab_axes: Axes, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """Autodiff would multiply an ignored token's NaN logits by zero, where the slopes select a zero."""
     refuse_option_gradients(jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents[-1]))
-    losses, slopes = losses_and_slopes(*primals, vocab_axes)
-    return losses.sum(), (slopes * tangents[0].astype(slopes.dtype)).sum()
+    loss, slopes = _loss_and_slopes(vocab_axes, *primals)
+    return loss, (slopes * tangents[0].astype(slopes.dtype)).sum()

@@ -128,15 +128,14 @@ def _token_log_probs(plan: _Plan, head: Head, labels: jax.Array, options: Option
 def _inputs(
     plan: _Plan, head: Head, labels: jax.Array, weights: jax.Array | None, options: Options
 ) -> tuple[jax.Array, tuple]:
-    """What counts, and the rules' inputs: all varying alike, so that autodiff sums each gradient over what it lacks."""
+    """Each token's weight in the denominator, and the inputs of the two differentiation rules."""
     dtype = wide(compute_dtype(head))
     labels, counted, scale = token_weights(labels, weights, plan.vocab_size, plan.ignore_index, dtype)
-    inputs = (head, labels, scale, options)
-    return counted, mesh.vary(inputs, mesh.varying_axes(inputs) + plan.vocab_axes)
+    return counted, mesh.vary_alike((head, labels, scale, options), plan.vocab_axes)
 
 
 def _run(
-    plan: _Plan, head: Head, labels: jax.Array, scale: jax.Array, options: Options, wanted: Head | None = None
+    plan: _Plan, head: Head, labels: jax.Array, scale: jax.Array, options: Options, *, wanted: Head | None = None
 ) -> tuple[jax.Array, Head]:
     """`losses_and_gradients` on each device's own tokens and share of the vocabulary."""
     wanted = wanted or Head(False, False, False)
@@ -171,7 +170,7 @@ def _summed_loss_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[jax.
     """A scalar's gradient is known up to a factor in the forward pass, which spares computing the logits twice."""
     wanted, *_, options = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
     refuse_option_gradients(options)
-    losses, grads = _run(plan, *primals, wanted)
+    losses, grads = _run(plan, *primals, wanted=wanted)
     products = [(g * t.astype(g.dtype)).sum() for g, t in zip(grads, tangents[0], strict=True) if g is not None]
     return losses.sum(), functools.reduce(jnp.add, products)
 
@@ -194,7 +193,7 @@ def _token_losses_backward(plan: _Plan, residuals: tuple, cotangent: Any) -> tup
     if isinstance(cotangent, SymbolicZero):
         return None, None, None, None
     scale = jnp.where(scale == 0, 0, scale * cotangent)
-    _, grads = _run(plan, head, labels, scale, options, Head(*(name in wanted for name in Head._fields)))
+    _, grads = _run(plan, head, labels, scale, options, wanted=Head(*(name in wanted for name in Head._fields)))
     return Head(*(None if g is None else g.astype(x.dtype) for g, x in zip(grads, head, strict=True))), None, None, None
 
 

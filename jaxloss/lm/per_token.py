@@ -20,7 +20,7 @@ class Options(NamedTuple):
 
 
 def losses_and_slopes(
-    logits: jax.Array, labels: jax.Array, weights: jax.Array, options: Options, vocab_axes: Axes
+    logits: jax.Array, labels: jax.Array, weights: jax.Array, options: Options, *, vocab_axes: Axes
 ) -> tuple[jax.Array, jax.Array]:
     """Each token's weighted loss ``[...]`` and its derivative by `logits` ``[..., V]``: both 0 where its weight is.
 

@@ -16,13 +16,15 @@ from jaxloss.step.models import Model
 
 class NnxModel(Model):
     def __init__(self, module: Any, wrt: Any) -> None:
-        self.module = module
-        self.filters = (nnx.RngKey, nnx.RngCount, wrt, nnx.BatchStat, ...)
-        self.graph, self.keys, self.counts, self.params, *state = nnx.split(module, *self.filters)
+        self.module, self.wrt = module, wrt
+        self.graph, self.keys, self.counts, self.params, *state = self.split(module)
         self.state = tuple(state)
         self.rewrites_state = False
         if not jax.tree.leaves(self.params):
             raise ValueError(f"wrt={wrt!r} selects none of the module's variables.")
+
+    def split(self, module: Any) -> Any:
+        return nnx.split(module, nnx.RngKey, nnx.RngCount, self.wrt, nnx.BatchStat, ...)
 
     def call(
         self, function: Callable[[Any], Any], params: Any, state: Any, own_key: Callable[[jax.Array], jax.Array]
@@ -30,9 +32,9 @@ class NnxModel(Model):
         # Each stream is replaced by one seeded with its next key, so a step uses one key up however many it draws.
         keys, structure = jax.tree.flatten(self.keys)
         fresh = [_next_key(own_key, *stream) for stream in zip(keys, jax.tree.leaves(self.counts), strict=True)]
-        module = nnx.merge(self.graph, structure.unflatten(fresh), self.counts, params, *state, copy=True)
+        module = nnx.merge(self.graph, jax.tree.unflatten(structure, fresh), self.counts, params, *state, copy=True)
         output = function(module)
-        graph, _, _, new_params, *new_state = nnx.split(module, *self.filters)
+        graph, _, _, new_params, *new_state = self.split(module)
         if graph != self.graph:
             added = sorted(_paths(module) - _paths(self.module))
             raise ValueError(

@@ -1,7 +1,6 @@
 """Normalising a piece by totals that the caller has gathered."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,7 @@ from jaxloss.core.means import Regularizer, divide
 from jaxloss.core.mesh import Axes
 from jaxloss.core.partial_loss import PartialLoss
 from jaxloss.core.tally import Tally
-
-Terms: TypeAlias = dict[str, PartialLoss]
+from jaxloss.step.terms import Terms
 
 
 def counts_from(totals: Terms, axes: Axes, count_piece: Callable[[], Terms]) -> Terms:

@@ -10,7 +10,6 @@ from support import assert_close, in_float64, make_mesh
 
 import jaxloss
 
-
 BATCH = toy.make_batch()
 
 
@@ -25,7 +24,7 @@ class Layer(nnx.Module):
 class Scanned(nnx.Module):
     def __init__(self, rngs):
         self.embed = nnx.Param(rngs.normal((toy.VOCAB, toy.WIDTH)) / 4)
-        self.layers = nnx.vmap(Layer)(rngs.fork(split=2))
+        self.layers = nnx.vmap(Layer)(rngs.split(2))
 
     def __call__(self, tokens):
         layer = nnx.remat(lambda x, layer: layer(x))
@@ -70,7 +69,7 @@ class Noisy(nnx.Module):
     def __init__(self, rngs):
         self.scale = nnx.Param(1.0)
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
-        self.scanned = nnx.vmap(lambda rngs: nnx.Dropout(0.5, rngs=rngs))(rngs.fork(split=2))
+        self.scanned = nnx.vmap(lambda rngs: nnx.Dropout(0.5, rngs=rngs))(rngs.split(2))
 
     def __call__(self, x):
         scanned = nnx.scan(lambda dropout: dropout(x), in_axes=0, out_axes=0)(self.scanned)

@@ -204,9 +204,9 @@ class TestCost:
         few, many = (self.lower(toy.dense_loss_fn, k, toy.make_batch(32 * k)).compile() for k in (2, 64))
         assert many.memory_analysis().temp_size_in_bytes <= 1.02 * few.memory_analysis().temp_size_in_bytes
 
-    @pytest.mark.parametrize("microbatches", [1, 4])
-    def test_one_gradient_all_reduce(self, microbatches):
-        step = jaxloss.value_and_grad(with_decay, microbatches=microbatches)
+    @pytest.mark.parametrize(("loss_fn", "microbatches"), [(toy.loss_fn, 1), (with_decay, 4)])
+    def test_one_gradient_all_reduce(self, loss_fn, microbatches):
+        step = jaxloss.value_and_grad(loss_fn, microbatches=microbatches)
         compiled = sharded(step, make_mesh(data=8), (P(), P("data"))).lower(PARAMS, BATCH).compile()
         reductions = instructions(compiled, "all-reduce")
         assert not any(looped for _, looped in reductions)

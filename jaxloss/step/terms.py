@@ -1,0 +1,30 @@
+"""The terms of a loss as a flat dict, named by their place in what ``loss_fn`` returned."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+
+from jaxloss.core.partial_loss import PartialLoss, is_term, map_terms
+
+Terms: TypeAlias = dict[str, PartialLoss]
+
+
+def map_named(function: Callable[[str, PartialLoss], Any], prefix: str, tree: Any) -> Any:
+    def visit(path: Any, node: Any) -> Any:
+        return function(prefix + jax.tree_util.keystr(path), node) if is_term(node) else node
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=is_term)
+
+
+def named(prefix: str, tree: Any) -> Terms:
+    terms: Terms = {}
+    map_named(terms.__setitem__, prefix, tree)
+    return terms
+
+
+def loss_terms(name: str, tree: Any) -> Terms:
+    map_terms(PartialLoss.refuse_stacked, name, tree)
+    if not (terms := named("loss", tree)):
+        raise ValueError(f"{name} is {tree!r}, but must hold at least one PartialLoss.")
+    return terms
