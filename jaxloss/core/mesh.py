@@ -106,7 +106,7 @@ def settle(update: Callable[[Tree], Tree], tree: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(tree)
         if not any(map(without, axes, map(varying_axes, leaves))):
             break
-        tree = structure.unflatten(map(vary, leaves, axes))
+        tree = jax.tree.unflatten(structure, map(vary, leaves, axes))
     return tree
 
 

@@ -54,7 +54,7 @@ def on_shards(
     leaf_dims = [dims for dims, arg in zip(in_dims, args, strict=True) for _ in jax.tree.leaves(arg)]
 
     def of_leaves(split: Split, *shards: jax.Array) -> Sequence[jax.Array]:
-        return local(split, *structure.unflatten(shards))
+        return local(split, *jax.tree.unflatten(structure, shards))
 
     return _on_shards(of_leaves, leaf_dims, out_dims, outer, opaque, *leaves)
 
