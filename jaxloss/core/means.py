@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
 from jaxloss.core.checks import as_array, as_scalar, as_weights, check_shape, concrete, sanitize_weights, wide
-from jaxloss.core.mesh import Axes, AxisName
+from jaxloss.core.mesh import Axes, AxisName, Tree
 from jaxloss.core.partial_loss import PartialLoss
 from jaxloss.core.segments import document_totals
 
@@ -44,15 +44,15 @@ class Mean(PartialLoss):
 class Regularizer(Mean):
     """The mean of copies of one value."""
 
-    def _sum_over(self, axes: Axes) -> Self:
+    def _sum_over(self, axes: Axes, totals: Tree) -> Tree:
         if not axes:
-            return self
+            return totals
         value = mesh.vary(lax.stop_gradient(self.share_of(self)), axes)
         highest, lowest = lax.pmax(value, axes), lax.pmin(value, axes)
         # Devices that disagree each saw a shard of the parameters, and their mean would be a plausible wrong number.
         agree = highest - lowest <= 1e-5 * jnp.abs(highest)
         scale = jnp.where(agree, 1 / lax.axis_size(axes), jnp.nan)
-        return jax.tree.map(lambda word: word * scale, mesh.psum(self, axes))
+        return jax.tree.map(lambda word: word * scale, mesh.psum(totals, axes))
 
 
 def masked_mean(values: ArrayLike, mask: ArrayLike | None = None) -> PartialLoss:

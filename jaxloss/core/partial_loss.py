@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
 from jaxloss.core.checks import as_scalar
-from jaxloss.core.mesh import Axes, AxisName
+from jaxloss.core.mesh import Axes, AxisName, Tree
 from jaxloss.core.tally import Tally
 
 
@@ -53,8 +53,11 @@ class PartialLoss:
 
     def compute(self, axis_name: AxisName = None) -> jax.Array:
         """The loss over all devices, or 0 if nothing was counted. `axis_name` is as for `all_reduce`."""
-        whole = self.all_reduce(axis_name)
-        return whole.share_of(whole)
+        self.refuse_stacked()
+        if axes := mesh.without(mesh.split_axes(self, axis_name), self.shared_axes):
+            # As floats, sums and counts travel in one all-reduce.
+            return self.formula(**self._sum_over(axes, _formula_arguments(self, self)))
+        return self.share_of(self)
 
     def all_reduce(self, axis_name: AxisName = None) -> Self:
         """This loss summed over the mesh, fit for ``out_specs=P()``.
@@ -64,7 +67,7 @@ class PartialLoss:
         """
         self.refuse_stacked()
         axes = mesh.split_axes(self, axis_name)
-        reduced = self._sum_over(mesh.without(axes, self.shared_axes))
+        reduced = self._sum_over(mesh.without(axes, self.shared_axes), self)
         return type(self)(reduced.tallies) if self.shared_axes and axes else reduced
 
     def merge(self, other: Self) -> Self:
@@ -90,7 +93,8 @@ class PartialLoss:
 
     def replicated_over(self, axis_name: AxisName) -> Self:
         """Record that the totals have been summed over `axis_name`, in case JAX does not track that."""
-        return type(self)(self.tallies, self.shared_axes + mesh.untracked(mesh.named_axes(axis_name)))
+        axes = mesh.without(mesh.untracked(mesh.named_axes(axis_name)), self.shared_axes)
+        return type(self)(self.tallies, self.shared_axes + axes)
 
     def __mul__(self, coefficient: ArrayLike) -> Self:
         return _scale(self, as_scalar("A PartialLoss's coefficient", coefficient))
@@ -111,8 +115,9 @@ class PartialLoss:
 
     __radd__ = __sub__ = __rsub__ = __add__
 
-    def _sum_over(self, axes: Axes) -> Self:
-        return mesh.psum(self, axes)
+    def _sum_over(self, axes: Axes, totals: Tree) -> Tree:
+        """`totals`, which are this piece's in some form, summed over devices."""
+        return mesh.psum(totals, axes)
 
     def refuse_stacked(self) -> None:
         if shape := jnp.shape(self.tallies[self.counts[0]].high):
@@ -126,12 +131,16 @@ def _no_gradient(total: ArrayLike) -> ArrayLike:
     return jax.lax.stop_gradient(total) if isinstance(total, jax.Array) else total
 
 
-@jax.jit
-def _share(piece: PartialLoss, whole: PartialLoss) -> jax.Array:
+def _formula_arguments(piece: PartialLoss, whole: PartialLoss) -> dict[str, jax.Array]:
     dtype = piece.tallies[piece.sums[0]].high.dtype
     sums = {name: piece.tallies[name].to_float(dtype) for name in piece.sums}
     counts = {name: whole.tallies[name].to_float(dtype) for name in piece.counts}
-    return piece.formula(**sums, **counts)
+    return sums | counts
+
+
+@jax.jit
+def _share(piece: PartialLoss, whole: PartialLoss) -> jax.Array:
+    return piece.formula(**_formula_arguments(piece, whole))
 
 
 @jax.jit

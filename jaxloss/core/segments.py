@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxloss.core import mesh
 from jaxloss.core.mesh import Axes
 from jaxloss.core.shards import Dims, on_shards, token_dims
+
+_BLOCK = 8
 
 
 def following(x: jax.Array, fill: int, axes: Axes) -> jax.Array:
@@ -55,29 +56,41 @@ def _document_totals(weights: jax.Array, segment_ids: jax.Array, axes: Axes) -> 
     document = jnp.cumsum(is_last, axis=-1, dtype=jnp.int32) - is_last.astype(jnp.int32)
     totals = _group_totals(weights.astype(jnp.int32) if weights.dtype == bool else weights, document)
     if axes:
-        # Only a shard's first and last documents can continue on other shards, so only they are exchanged.
-        shard, final = lax.axis_index(axes), document[..., -1:]
-        mine = jnp.concatenate([totals[..., :1], jnp.where(final == 0, 0, totals[..., -1:])], axis=-1)
-        closed = jnp.concatenate([final != 0, is_last[..., -1:]], axis=-1).astype(jnp.int32)
-        parts, closed = lax.all_gather(mesh.vary((mine, closed), axes), axes, axis=weights.ndim - 1, tiled=True)
-        edges = lax.dynamic_slice_in_dim(_group_totals(parts, jnp.cumsum(closed, axis=-1) - closed), 2 * shard, 2, -1)
-        totals = jnp.where(document == 0, edges[..., :1], jnp.where(document == final, edges[..., 1:], totals))
+        closed = jnp.concatenate([document[..., -1:] != 0, is_last[..., -1:]], axis=-1).astype(jnp.int32)
+        parts, closed = lax.all_gather((_edge_parts(totals, document), closed), axes, axis=weights.ndim - 1, tiled=True)
+        edges = _group_totals(parts, jnp.cumsum(closed, axis=-1) - closed)
+        totals = _with_edges(totals, document, lax.dynamic_slice_in_dim(edges, 2 * lax.axis_index(axes), 2, axis=-1))
     return totals, is_last
 
 
 def _group_totals(values: jax.Array, groups: jax.Array) -> jax.Array:
     """For each entry, the sum of its group's, where `groups` ascend from 0 along the last axis."""
     if jnp.issubdtype(values.dtype, jnp.integer):
-        per_row = jnp.vectorize(lambda v, g: jnp.zeros_like(v).at[g].add(v)[g], signature="(n),(n)->(n)")
-        return per_row(values, groups)
+        return jnp.vectorize(lambda v, g: jnp.zeros_like(v).at[g].add(v)[g], signature="(n),(n)->(n)")(values, groups)
 
-    def combine(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return jnp.where(left[1] == right[1], left[0], 0) + right[0], right[1]
+    # A scatter-add of floats would drift over a long document, and its atomics would make the bits vary on a GPU. So
+    # small blocks are summed densely, and then joined like shards.
+    *rows, length = values.shape
+    if length <= _BLOCK:
+        return jnp.where(groups[..., :, None] == groups[..., None, :], values[..., None, :], 0).sum(-1)
+    padding = [(0, 0)] * len(rows) + [(0, -length % _BLOCK)]
+    values = jnp.pad(values, padding).reshape(*rows, -1, _BLOCK)
+    groups = jnp.pad(groups, padding, constant_values=-1).reshape(values.shape)
+    totals = _group_totals(values, groups)
+    edge_groups = jnp.stack([groups[..., 0], groups[..., -1]], axis=-1)
+    edges = _group_totals(_edge_parts(totals, groups).reshape(*rows, -1), edge_groups.reshape(*rows, -1))
+    return _with_edges(totals, groups, edges.reshape(edge_groups.shape)).reshape(*rows, -1)[..., :length]
 
-    # A scatter-add of floats would drift over a long document, and its atomics would make the bits vary on a GPU.
-    before, _ = lax.associative_scan(combine, (values, groups), axis=values.ndim - 1)
-    after, _ = lax.associative_scan(combine, (values, groups), axis=values.ndim - 1, reverse=True)
-    return before + after - values
+
+def _edge_parts(totals: jax.Array, groups: jax.Array) -> jax.Array:
+    """What a block holds of its first and last group, the only ones that can continue outside it."""
+    return jnp.concatenate([totals[..., :1], jnp.where(groups[..., :1] == groups[..., -1:], 0, totals[..., -1:])], -1)
+
+
+def _with_edges(totals: jax.Array, groups: jax.Array, edges: jax.Array) -> jax.Array:
+    """A block's `totals`, with those of its first and last group replaced by `edges`."""
+    totals = jnp.where(groups == groups[..., -1:], edges[..., 1:], totals)
+    return jnp.where(groups == groups[..., :1], edges[..., :1], totals)
 
 
 def _dims(x: jax.Array) -> Dims:

@@ -34,7 +34,7 @@ def default_chunk_size(tokens: int, vocab_size: int) -> int:
     root balances the two. A sixteenth keeps memory below a tenth of the full logits', and 2²⁸ logits fill any device.
     """
     limit = min(max(8 * math.isqrt(tokens), tokens // 16), 2**28 // vocab_size)
-    chunks = math.ceil(tokens / max(limit, 64))
+    chunks = math.ceil(tokens / max(limit, 256))
     return 16 * math.ceil(tokens / max(chunks, 1) / 16)
 
 

@@ -63,10 +63,12 @@ def test_packed_row_is_not_one_sequence():
     np.testing.assert_allclose(jaxloss.sequence_mean(losses, segment_ids=[1, 2, 2, 2]).compute(), 2.5, rtol=1e-6)
 
 
-def test_long_weighted_document_does_not_drift():
-    values = np.random.default_rng(0).random(2**17, np.float32)
-    term = jaxloss.sequence_mean(values, np.full(2**17, 0.1), segment_ids=np.ones(2**17, int))
-    np.testing.assert_allclose(term.compute(), values.mean(dtype=np.float64), rtol=1e-6)
+def test_long_weighted_documents_do_not_drift():
+    rng = np.random.default_rng(0)
+    ids = 1 + np.cumsum(rng.random((1, 100_003)) < np.where(np.arange(100_003) < 500, 0.1, 2e-5), axis=1)
+    values, weights = rng.random(ids.shape, np.float32), np.full(ids.shape, 0.1, np.float32)
+    term = jaxloss.sequence_mean(values, weights, segment_ids=ids)
+    assert_close(term.compute(), document_mean(values, weights, ids)[0], 1e-6)
 
 
 def packed_rows(seed, weighted):
