@@ -16,15 +16,15 @@ from jaxloss.core.mesh import Axes, AxisName, Tree
 from jaxloss.core.tally import Tally
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PartialLoss:
     """The loss of one piece of a batch, as a pytree of totals that add up across pieces.
 
     >>> import jaxloss
     >>> short, long = jaxloss.masked_mean([4.0]), jaxloss.masked_mean([1.0, 1.0, 1.0])
     >>> whole = short.merge(long)
-    >>> print(whole.compute(), whole.count, (2 * whole).compute())
-    1.75 4 3.5
+    >>> print(whole, whole.compute(), whole.count, (2 * whole).compute())
+    Mean(total=7.0, weight=4) 1.75 4 3.5
 
     A kind of loss is a subclass that sets `sums`, `counts` and `formula`, and is built with `of`. Totals that are in
     neither list are merged and reduced for reporting alone.
@@ -95,6 +95,12 @@ class PartialLoss:
         """Record that the totals have been summed over `axis_name`, in case JAX does not track that."""
         axes = mesh.without(mesh.untracked(mesh.named_axes(axis_name)), self.shared_axes)
         return type(self)(self.tallies, self.shared_axes + axes)
+
+    def __repr__(self) -> str:
+        # JAX also prints pytrees whose leaves are shapes or specs, which cannot be read.
+        readable = all(isinstance(word, jax.Array | np.ndarray) for word in jax.tree.leaves(self))
+        totals = ", ".join(f"{name}={tally.read() if readable else tally}" for name, tally in self.tallies.items())
+        return f"{type(self).__name__}({totals})"
 
     def __mul__(self, coefficient: ArrayLike) -> Self:
         return _scale(self, as_scalar("A PartialLoss's coefficient", coefficient))
@@ -202,4 +208,7 @@ def merge(a: Any, b: Any) -> Any:
     """
     if a is None or b is None:
         return map_terms(lambda term: term, *(("b", b) if a is None else ("a", a)))
+    left, right = (jax.tree.structure(tree, is_leaf=is_term) for tree in (a, b))
+    if left != right:
+        raise ValueError(f"a and b must hold the same terms, but a is {left} and b is {right}.")
     return map_terms(PartialLoss.merge, "a", a, b)

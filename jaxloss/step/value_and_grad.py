@@ -53,6 +53,8 @@ def value_and_grad(
     microbatches = as_int("microbatches", microbatches, minimum=1)
 
     def step(params: Any, batch: Any, *args: Any, rng: jax.Array | None = None, totals: Any = None) -> Any:
+        if rng is not None and not hasattr(rng, "dtype"):
+            raise TypeError(f"rng is {rng!r}, but must be a key, such as jax.random.key(0).")
         model = as_model(params, wrt)
         axes = batch_axes(batch, axis_name)
         piece = cut(batch, microbatches)

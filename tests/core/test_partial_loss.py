@@ -111,6 +111,7 @@ def test_misuse():
         (TypeError, "Regularizer", lambda: term.merge(jaxloss.regularizer(1.0))),
         (ValueError, "boolean masks or weights", lambda: term.merge(jaxloss.masked_mean([1.0], [0.5]))),
         (TypeError, r"tree\['b'\] is a bare value", lambda: jaxloss.compute({"a": term, "b": 1.0})),
+        (ValueError, "same terms", lambda: jaxloss.merge({"a": term}, {"b": term})),
         (ValueError, "axis_name names 'data'", lambda: term.compute("data")),
         (ValueError, "Pass axis_name", lambda: unchecked(np.ones(2))),
     ]:

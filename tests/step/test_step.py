@@ -174,6 +174,7 @@ def test_misuse():
         (ValueError, "1 rows.*microbatches=2", lambda: step(batch=explicit, microbatches=2)),
         (ValueError, r"batch\['step'\]", lambda: step(batch={"x": U, "step": 3}, microbatches=2)),
         (ValueError, "same number of rows", lambda: step(batch=(U, np.ones(4)), microbatches=2)),
+        (TypeError, "rng is 0", lambda: jaxloss.value_and_grad(mean_loss)(1.0, U, rng=0)),
         (TypeError, "wrt", lambda: step(wrt="head")),
         (ValueError, "axis_name", lambda: step(axis_name="data")),
         (ValueError, "totals holds", lambda: step(totals={"lm": mean_loss(1.0, U)})),

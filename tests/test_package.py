@@ -1,0 +1,29 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "jaxloss"
+
+
+def test_import_is_light():
+    script = """
+import sys, jax, chex
+before = set(sys.modules)
+import jaxloss
+print(jax._src.xla_bridge.backends_are_initialized())
+print([name for name in set(sys.modules) - before if any(word in name for word in ("flax", "pallas", "optax", "yaml"))])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=PACKAGE.parent, text=True).split() == [
+        "False",
+        "[]",
+    ]
+
+
+@pytest.mark.parametrize("part", ["core", "step", "lm", "moe", "mfu"])
+def test_imports_point_one_way(part):
+    sources = "".join(path.read_text("utf-8") for path in (PACKAGE / part).rglob("*.py"))
+    imported = set(re.findall(r"^\s*from jaxloss\.(\w+)", sources, re.MULTILINE))
+    assert imported <= ({part} if part == "mfu" else {part, "core"})
