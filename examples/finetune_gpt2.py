@@ -67,13 +67,15 @@ def find_checkpoint(name: str) -> Path:
 
 
 def tokenize(pairs: list[tuple[str, str]], folder: Path) -> list[Pair]:
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.padding = tokenizer.truncation = None  # checkpoints keep whatever their last training run set
+    encode = tokenizer.compile().encode
     # Encoded apart, so that no token straddles the end of the prompt. The last one teaches the model to stop.
-    return [(tokenizer.encode(prompt).ids, tokenizer.encode(f"{text}<|endoftext|>").ids) for prompt, text in pairs]
+    return [(encode(prompt).ids, encode(f"{text}<|endoftext|>").ids) for prompt, text in pairs]
 
 
 def parse_args() -> argparse.Namespace:
-    parser = training_parser(__doc__, steps=10, batch_size=16)
+    parser = training_parser(__doc__, steps=10, batch_size=64)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub or a folder (%(default)s)")
     parser.add_argument("--pairs", type=Path, help='JSON Lines with "prompt" and "completion" (default: docstrings)')
     parser.add_argument("--microbatches", type=positive, default=2, help="pieces per step (default: %(default)s)")
@@ -81,6 +83,8 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--save", type=Path, help="a new folder for the tuned model")
     args = parser.parse_args()
     check_cut(args.batch_size, 1, args.microbatches)
+    if not args.learning_rate > 0:
+        parser.error(f"--learning-rate must be positive, not {args.learning_rate}")
     if args.save and args.save.exists():
         parser.error(f"--save {args.save} exists already")
     return args

@@ -145,6 +145,7 @@ def write_tiny_gpt2(folder):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "a"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(WORDS[-1:])
+    tokenizer.padding = tokenizers.Padding(length=8)  # left by some earlier training, and to be ignored
     tokenizer.save(str(folder / "tokenizer.json"))
     return weights
 
