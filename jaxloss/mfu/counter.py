@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
+from jax.interpreters import partial_eval
 
 if TYPE_CHECKING:
     from jax.extend.core import Jaxpr, JaxprEqn
@@ -18,14 +19,17 @@ _CALLS = {
     *("composite", "compute_on", "xla_metadata_call", "cudnn_fusion"),
 }
 # Kernels, host callbacks, foreign calls, and matmuls that have no rule here: what they compute cannot be seen.
-_OPAQUE = re.compile(r"(?<!debug_)call|core_map|mpmd_map|dot|matmul")
+_OPAQUE = re.compile(r"call|core_map|mpmd_map|dot|matmul")
+# Opaque, but known to multiply no matrices. The second is the primitive of jaxloss's router losses.
+_FREE = {"debug_callback", "router_operation"}
 
 
 def count_flops(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
     """FLOPs of the matmuls and convolutions in `fn(*args, **kwargs)`, at two per multiply-add. Nothing is run.
 
     It counts `fn` as written, on all devices together: a `scan` body once per iteration, a `shard_map` body once per
-    device, what `remat` recomputes again, and attention scores whether masked or not.
+    device, what `remat` recomputes again, and attention scores whether masked or not. Only in a `scan` body is work
+    left out that no result depends on.
 
     Args:
         fn: any function that JAX can trace. For training FLOPs, pass its gradient.
@@ -75,15 +79,17 @@ class _Counter:
         from jax.extend.core import jaxprs_in_params  # Importing jax does not import jax.extend.
 
         name, params = eqn.primitive.name, eqn.params
-        if name in _MULTIPLY_ADDS:
-            return 2 * _MULTIPLY_ADDS[name](eqn, *(var.aval.shape for var in eqn.invars))  # type: ignore[attr-defined]
+        if name in _MULTIPLY_ADDS and not _is_paged_attention(eqn):
+            return 2 * _MULTIPLY_ADDS[name](eqn, *_shapes(eqn.invars))
+        if name in _FREE:
+            return 0
         if name == "cond":
             return self._cond(eqn)
+        if name == "scan":
+            return params["length"] * self.count(_without_dead_code(params["jaxpr"].jaxpr))
         if name not in _CALLS and (_OPAQUE.search(name) or eqn.primitive not in self._jax_primitives):
             return self._report(eqn, f"the opaque operation {name}")
         inner = sum(map(self.count, jaxprs_in_params(params)))
-        if name == "scan":
-            return params["length"] * inner
         if name == "shard_map":
             return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"]) * inner
         if name in _CALLS or not inner:
@@ -107,15 +113,27 @@ class _Counter:
         return 0
 
 
+def _without_dead_code(body: "Jaxpr") -> "Jaxpr":
+    """A loop that only counts labels, as `jaxloss.value_and_grad`'s first does, traces a model that never runs.
+
+    Outside loops dead code stays, so that `jax.grad` is charged its whole forward pass although it drops the loss.
+    """
+    return partial_eval.dce_jaxpr(body, [True] * len(body.outvars))[0]
+
+
 def _jax_primitives() -> set[Any]:
     """JAX's own primitives. One from another library, such as Transformer Engine, may hide any number of matmuls."""
     from jax.extend.core import Primitive
 
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src.")]
     return {value for module in modules for value in vars(module).values() if issubclass(type(value), Primitive)}
 
 
 _Shape = tuple[int, ...]
+
+
+def _shapes(variables: Any) -> list[_Shape]:
+    return [variable.aval.shape for variable in variables]
 
 
 def _contraction(lhs: _Shape, rhs: _Shape, dimension_numbers: Any, groups: Any = ()) -> int:
@@ -139,13 +157,18 @@ def _convolution(eqn: "JaxprEqn", lhs: _Shape, rhs: _Shape) -> int:
     That is kernel × output for a usual convolution and kernel × input for a transposed one. Gradients only permute the
     three sizes, so each costs what the forward pass did, and the zeros that dilate their operands are not charged.
     """
-    shapes = lhs, rhs, eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
+    shapes = lhs, rhs, *_shapes(eqn.outvars)
     specs = zip(shapes, eqn.params["dimension_numbers"], strict=True)
     (_, _, *inputs), (_, in_features, *kernel), (batch, out_features, *outputs) = (
         [shape[axis] for axis in spec] for shape, spec in specs
     )
     taps = math.prod(math.prod(sorted(sizes)[:2]) for sizes in zip(inputs, kernel, outputs, strict=True))
     return batch * in_features * out_features * taps
+
+
+def _is_paged_attention(eqn: "JaxprEqn") -> bool:
+    """With a page table, its ninth operand, the shape of cuDNN's keys does not give their number."""
+    return eqn.primitive.name.startswith("dot_product_attention") and math.prod(_shapes(eqn.invars)[8]) > 0
 
 
 def _cudnn_attention(eqn: "JaxprEqn", query: _Shape, key: _Shape, value: _Shape, *_: _Shape) -> int:

@@ -18,7 +18,8 @@ class _Peaks(NamedTuple):
     tf32: float | None
 
 
-# The vendors' figures, as collected in (where a row names several, the first gives bfloat16):
+# The vendors' figures, as collected in the following. One marked * is derived from the others of its row by the
+# ratios between dtypes that its architecture has.
 #   [1] github.com/stas00/ml-engineering, compute/accelerator/README.md
 #   [2] github.com/pytorch/torchtitan, torchtitan/tools/utils.py
 #   [3] github.com/Lightning-AI/pytorch-lightning, src/lightning/fabric/utilities/throughput.py
@@ -26,13 +27,13 @@ class _Peaks(NamedTuple):
 _PEAKS = {
     "A100": _Peaks(r"a100( (sxm4?|pcie|\d+gb))*", 312, 312, None, 624, 156),  # [1]
     "RTX A6000": _Peaks(r"rtx a6000", 154.85, 154.85, None, 309.7, 77.4),  # [2, 3]
-    "L4": _Peaks(r"l4", 121, 121, 242, 242, 60),  # [3]
-    "L40": _Peaks(r"l40", 181, 181, 362, 362, 90.5),  # [3]
+    "L4": _Peaks(r"l4", 121, 121, 242, 242, 60),  # [3], float8*
+    "L40": _Peaks(r"l40", 181, 181, 362, 362, 90.5),  # [3], float8*
     "L40S": _Peaks(r"l40s", 362, 362, 733, 733, 183),  # [1]
     "H20": _Peaks(r"h20", 148, 148, None, None, None),  # [2]
     "H100 SXM": _Peaks(r"h100 (80gb hbm3|sxm5?( 80gb)?)", 989, 989, 1979, 1979, 494.5),  # [1]
     "H100 PCIe": _Peaks(r"h100 pcie( 80gb)?", 756, 756, 1513, 1513, 378),  # [1]
-    "H100 NVL": _Peaks(r"h100 nvl", 835, 835, 1670, 1670, 417.5),  # [2], with Hopper's ratios between dtypes
+    "H100 NVL": _Peaks(r"h100 nvl", 835, 835, 1670, 1670, 417.5),  # [2], 8-bit*, tf32*
     "H200": _Peaks(r"h200( sxm5?)?( 141gb)?", 989, 989, 1979, 1979, 494.5),  # [1]
     "H200 NVL": _Peaks(r"h200 nvl", 835, 835, 1670, 1670, 417.5),  # as the H100 NVL
     "GH200": _Peaks(r"gh200( \d+gb?)?( hbm3e?)?", 989, 989, 1979, 1979, 494.5),  # [1]
@@ -43,7 +44,7 @@ _PEAKS = {
     "MI250X": _Peaks(r"mi250x", 191.5, 191.5, None, 191.5, None),  # [1]; a device is one of its two dies
     "MI300X": _Peaks(r"mi300x( vf| oam)?", 1300, 1300, 2610, 2600, 653.7),  # [1]
     "MI325X": _Peaks(r"mi325x( vf| oam)?", 1300, 1300, 2610, 2600, 653.7),  # [1]
-    "MI350X": _Peaks(r"mi350x( vf| oam)?", 2300, 2300, 4600, 4600, None),  # [2], with the MI355X's ratios
+    "MI350X": _Peaks(r"mi350x( vf| oam)?", 2300, 2300, 4600, 4600, None),  # [2], 8-bit*
     "MI355X": _Peaks(r"mi355x( vf| oam)?", 2500, 2500, 5000, 5000, None),  # [1]
     "TPU v3": _Peaks(r"tpu v3", 61.5, None, None, None, None),  # [3]; a device is half a chip
     "TPU v4": _Peaks(r"tpu v4", 275, None, None, 275, None),  # [1]

@@ -13,6 +13,10 @@ from jaxloss.mfu.spec import ModelSpec
 def read_config(config: Any, stated: Mapping[str, Any]) -> ModelSpec:
     if isinstance(config, str | os.PathLike):
         config = load_config_file(config)
+    if isinstance(config, bytes | int | float | list | tuple | None):
+        raise TypeError(
+            f"config must be a ModelSpec, a config object or module, a mapping or a path, got {config!r:.80}"
+        )
     fields = Fields(config, stated)
     if maxtext.recognises(fields):
         spec = maxtext.read(fields)

@@ -1,6 +1,8 @@
 """One way to read the fields of a mapping, a config object or a module."""
 
+import dataclasses
 import enum
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,14 +30,11 @@ class Fields:
     """
 
     def __init__(self, config: Any, stated: Mapping[str, Any]) -> None:
-        self.stated = stated
+        self.config, self.stated = config, stated
         self.defaults: Mapping[str, Any] = {}
         self.consulted: set[str] = set()
-        self._sources = [config]
-        for name in ("config", "cfg"):  # Where modules keep theirs.
-            inner = _lookup(config, name)
-            if inner is not _ABSENT and not isinstance(inner, str):
-                self._sources.append(inner)
+        # The objects of transformers have attributes that their files lack or spell otherwise.
+        self._sources = [each.to_dict() if hasattr(each, "to_diff_dict") else each for each in _sources(config)]
 
     def __contains__(self, name: str) -> bool:
         return name in self.stated or self._own(name) is not _ABSENT
@@ -97,6 +96,17 @@ class Fields:
             if (value := _lookup(source, name)) is not _ABSENT:
                 return value
         return _ABSENT
+
+
+def _sources(config: Any) -> list[Any]:
+    """A module that keeps a config is read through it and its declared fields: other attributes may mean anything."""
+    for name in ("config", "cfg"):
+        inner = _lookup(config, name)
+        if inner is not _ABSENT and not isinstance(inner, str | os.PathLike | None):
+            if dataclasses.is_dataclass(config):
+                return [{field.name: getattr(config, field.name, None) for field in dataclasses.fields(config)}, inner]
+            return [config, inner] if isinstance(config, Mapping) else [inner]
+    return [config]
 
 
 def _lookup(source: Any, name: str) -> Any:

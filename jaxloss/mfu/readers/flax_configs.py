@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxloss.mfu.readers.attention import all_but_every, count_local, latent_attention
 from jaxloss.mfu.readers.fields import Fields, label, uncountable, unsettled
-from jaxloss.mfu.readers.layers import all_but_every, count_local
 from jaxloss.mfu.readers.synonyms import names_of
+from jaxloss.mfu.readers.unread import refuse_unread
 from jaxloss.mfu.spec import ModelSpec
 
 
@@ -40,28 +40,16 @@ _NEUTRAL = dict.fromkeys(
         "is_encoder_decoder",
     )
 )
-# Flax's wmt example, an encoder-decoder, has lm1b's model config. Only its module and training config differ.
-_TRANSLATION = ("encode", "reverse_translation")
-
-# A field that nothing has read, and whose name says that it shapes the model, must not be passed over.
-_STRUCTURAL = re.compile(
-    r"expert|moe|dense_layer|first_k|sparse_step|mlp_only|window|sliding|chunk_att|att.*chunk|local_att|layer_type|"
-    r"block_type|pattern|head|kv|multi_query|mqa|gqa|query_groups|latent|[qv]_lora|gated|glu|encoder|cross_att|"
-    r"mamba|ssm|d_state|conv(_|$)|linear_att|recurren|mtp|(^|_)(mlp|ffn|ff)_.*(dim|size|width)|attn_dim|attention_dim"
-)
-_INCIDENTAL = re.compile(
-    r"parallel|axis|axes|shard|loss|coef|capacity|drop|bias|norm|init|dtype|remat|cache$|shuffle|log_|file|"
-    r"tie|fuse|scal|jitter|noise|ahead|overhead|(vision|audio)_encoder"
-)
 
 
 def read(fields: Fields) -> ModelSpec:
     kind = next((kind for kind in _KINDS.values() if all(name in fields for name in kind.signature.split())), None)
     fields.refuse(_NEUTRAL)
-    if any(name in fields for name in _TRANSLATION):
+    # Flax's wmt example has the model config of lm1b. Only its module and its training config give it away.
+    if hasattr(fields.config, "encode") or "reverse_translation" in fields:
         raise uncountable("there is no formula for an encoder-decoder model")
 
-    hidden_size, mlp_dim = _widths(fields)
+    hidden_size, mlp_dim = _widths(fields, kind)
     num_layers = _num_layers(fields)
     num_heads = fields.size(*names_of("num_heads"))
     values = {
@@ -73,26 +61,31 @@ def read(fields: Fields) -> ModelSpec:
         "head_dim": _head_dim(fields, num_heads),
         **_window(fields, kind, num_layers),
         **_experts(fields, num_layers, mlp_dim),
-        **_latent_attention(fields),
+        **(latent_attention(fields) if fields.optional("kv_lora_rank") else {}),
         **{name: fields.optional(*names_of(name)) or None for name in _OPTIONAL_SIZES},
         "global_keys_are_values": bool(fields.flag(*names_of("global_keys_are_values"))),
         "gated_mlp": _gated_mlp(fields, kind),
     }
-    _refuse_unread(fields)
-    return ModelSpec(**values)
+    spec = ModelSpec(**values)
+    refuse_unread(fields, spec)
+    return spec
 
 
-def _widths(fields: Fields) -> tuple[int, int]:
+def _widths(fields: Fields, kind: _Kind | None) -> tuple[int, int]:
     """`hidden_dim` is the model's width in Levanter and the MLP's in Gemma: it is whichever has no other name."""
     width_names, mlp_names = names_of("hidden_size"), names_of("mlp_dim")
     width, mlp_dim, either = fields.optional(*width_names), fields.optional(*mlp_names), fields.optional("hidden_dim")
-    is_settled = (width or mlp_dim) and (not (width and mlp_dim) or either in (width, mlp_dim))
-    if either and not is_settled and not fields.stated.keys() & {"hidden_size", "mlp_dim"}:
-        statement = "hidden_size=..." if width else "mlp_dim=..."
-        raise unsettled(
-            f"hidden_dim={either} could be the model's width (hidden_size) or the MLP's (mlp_dim)", statement
-        )
-    return width or either or fields.size(*width_names), mlp_dim or either or fields.size(*mlp_names)
+    if not either:
+        return fields.size(*width_names), fields.size(*mlp_names)
+    if width and mlp_dim:
+        is_settled = either in (width, mlp_dim) or bool(fields.stated.keys() & {"hidden_size", "mlp_dim"})
+    else:
+        # If it equals the one other size, it may be only a second name for that.
+        is_settled = bool(width or mlp_dim) and (kind is not None or either not in (width, mlp_dim))
+    if not is_settled:
+        reason = f"hidden_dim={either} could be the model's width (hidden_size) or the MLP's (mlp_dim)"
+        raise unsettled(reason, "hidden_size=..." if mlp_dim else "mlp_dim=...")
+    return width or either, mlp_dim or either
 
 
 def _vocab_size(fields: Fields) -> int:
@@ -154,30 +147,24 @@ def _window(fields: Fields, kind: _Kind | None, num_layers: int) -> dict[str, An
 
 
 def _listed_local_layers(fields: Fields, num_layers: int) -> int | None:
-    if kinds := fields.items("attention_types", "layer_types"):
+    kinds, pattern = fields.items("attention_types", "layer_types"), fields.items("attention_pattern")
+    if kinds:
         return count_local("attention_types or layer_types", kinds, num_layers)
-    if pattern := fields.items("attention_pattern"):
+    if pattern:
         return count_local(
             "attention_pattern", list(itertools.islice(itertools.cycle(pattern), num_layers)), num_layers
         )
     return None
 
 
-def _latent_attention(fields: Fields) -> dict[str, Any]:
-    sizes = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-    if not fields.optional("kv_lora_rank"):
-        return {}
-    return {name: fields.size(name, minimum=0) for name in sizes} | {"q_lora_rank": fields.optional("q_lora_rank") or 0}
-
-
 def _experts(fields: Fields, num_layers: int, mlp_dim: int) -> dict[str, Any]:
     num_experts, enabled = fields.optional(*names_of("num_experts")), fields.flag("enable_moe", "use_moe")
     per_token_names = names_of("num_experts_per_tok")
-    if enabled is False or (num_experts in (0, 1) and not enabled):
+    if enabled is None and not any(name in fields for name in names_of("num_experts")):
+        return {}
+    if not ((num_experts or 0) > 1 if enabled is None else enabled):
         # A dense model's config often keeps its settings for experts.
         fields.consulted.update(name for name in fields.names() if re.search("expert|moe|dense", name))
-        return {}
-    if num_experts is None and not enabled:
         return {}
     if fields.get(*per_token_names) is None:
         per_token_names += ("top_k",)  # Only as a last resort, since samplers have one too.
@@ -196,20 +183,3 @@ def _experts(fields: Fields, num_layers: int, mlp_dim: int) -> dict[str, Any]:
         "shared_expert_dim": shared * (expert_dim or mlp_dim) if shared_dim is None else shared_dim,
         "shared_expert_gate": bool(fields.flag("shared_expert_gate")),
     }
-
-
-def _refuse_unread(fields: Fields) -> None:
-    for name in sorted(fields.names() - fields.consulted):
-        if not _STRUCTURAL.search(name) or _INCIDENTAL.search(name):
-            continue
-        value = fields.get(name)
-        if name not in fields.stated and isinstance(value, int | Sequence) and value and not _is_layers(value):
-            raise uncountable(
-                f"{name}={value!r} may change the FLOPs, and is not a field that jaxloss reads. If it does not, or "
-                f"once you have stated its effect in ModelSpec's fields, add {name}=None to ModelSpec.from_config"
-            )
-
-
-def _is_layers(value: Any) -> bool:
-    """Whether this is a module's list of submodules, which is not a setting."""
-    return isinstance(value, Sequence) and callable(value[0])

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from jaxloss.mfu.readers.attention import count_local, latent_attention
 from jaxloss.mfu.readers.fields import Fields, uncountable, unsettled
 from jaxloss.mfu.readers.huggingface_types import MODEL_TYPES, TEXT_MODELS, ModelType
-from jaxloss.mfu.readers.layers import count_local
 from jaxloss.mfu.readers.synonyms import names_of
 from jaxloss.mfu.spec import ModelSpec
 
@@ -63,8 +63,7 @@ def _refuse_foreign_names(fields: Fields, model: ModelType, model_type: str) -> 
 
 def _heads(fields: Fields, model: ModelType, default_head_dim: int) -> dict[str, Any]:
     if model.latent:
-        sizes = {size: fields.size(size, minimum=0) for size in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")}
-        return sizes | {"kv_lora_rank": fields.size("kv_lora_rank"), "q_lora_rank": fields.optional("q_lora_rank") or 0}
+        return latent_attention(fields)
     return {
         "num_kv_heads": 1 if model.multi_query(fields) else fields.optional(*model.keys.num_kv_heads),
         "head_dim": fields.optional(*model.keys.head_dim) or default_head_dim,
@@ -84,14 +83,18 @@ def _window(fields: Fields, model: ModelType, num_layers: int) -> dict[str, Any]
 
 def _experts(fields: Fields, model: ModelType, num_layers: int) -> dict[str, Any]:
     experts = model.experts
-    if experts is None or not (num_experts := fields.size(*model.keys.num_experts, minimum=0)):
+    if experts is None:
+        return {}
+    num_experts = fields.size(*model.keys.num_experts, minimum=0)
+    moe_layers = sum(experts.is_sparse(fields, layer) for layer in range(num_layers))
+    if not (num_experts and moe_layers):
         return {}
     expert_dim = fields.size(experts.dim)
     shared = experts.always_shared + (fields.optional(*experts.shared_count) or 0)
     return {
         "num_experts": num_experts,
         "num_experts_per_tok": fields.size(*model.keys.num_experts_per_tok),
-        "num_moe_layers": sum(experts.is_sparse(fields, layer) for layer in range(num_layers)),
+        "num_moe_layers": moe_layers,
         "expert_dim": expert_dim,
         "shared_expert_dim": fields.optional(*experts.shared_dim) or shared * expert_dim,
         "shared_expert_gate": experts.shared_gate,

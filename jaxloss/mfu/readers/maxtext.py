@@ -1,9 +1,10 @@
 """MaxText's resolved config, and its model YAML files."""
 
+import enum
 from typing import Any, NamedTuple
 
+from jaxloss.mfu.readers.attention import all_but_every, latent_attention
 from jaxloss.mfu.readers.fields import Fields, label, uncountable, unsettled
-from jaxloss.mfu.readers.layers import all_but_every
 from jaxloss.mfu.spec import ModelSpec
 
 
@@ -55,7 +56,8 @@ _DOUBLING_OFFSET = {"num_decoder_layers": 0, "emb_dim": 1}
 
 
 def recognises(fields: Fields) -> bool:
-    return any(name in fields for name in ("decoder_block", "base_emb_dim", "base_num_decoder_layers", "base_config"))
+    names_block = isinstance(fields.get("decoder_block"), str | enum.Enum)
+    return names_block or any(name in fields for name in ("base_emb_dim", "base_num_decoder_layers", "base_config"))
 
 
 def read(fields: Fields) -> ModelSpec:
@@ -117,8 +119,7 @@ def _heads(fields: Fields, name: str) -> dict[str, Any]:
     if (asked := label(fields.get("attention_type") or expected)) != expected:
         raise uncountable(f"there is no formula for decoder_block {name!r} with attention_type {asked!r}")
     if block.latent:
-        sizes = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        return {size: fields.size(size) for size in sizes} | {"q_lora_rank": fields.optional("q_lora_rank") or 0}
+        return latent_attention(fields)
     heads = {"num_kv_heads": _size(fields, "num_kv_heads"), "head_dim": fields.size("head_dim")}
     if not block.own_global_heads:
         fields.refuse({"share_kv_projections": False})

@@ -1,9 +1,9 @@
-"""Counting the layers that a config's list or period picks out."""
+"""What every kind of config says in the same way about its attention layers."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from jaxloss.mfu.readers.fields import label, uncountable
+from jaxloss.mfu.readers.fields import Fields, label, uncountable
 
 _GLOBAL = ("global", "full", "full_attention")
 _LOCAL = ("local", "sliding", "local_sliding", "sliding_attention")
@@ -17,6 +17,11 @@ def count_local(name: str, kinds: Sequence[Any], num_layers: int, local: Sequenc
     if unknown := set(labels) - {*_GLOBAL, *local}:
         raise uncountable(f"there is no formula for this model's {', '.join(sorted(unknown))} layers in {name}")
     return sum(kind in local for kind in labels)
+
+
+def latent_attention(fields: Fields) -> dict[str, Any]:
+    sizes = {name: fields.size(name, minimum=0) for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")}
+    return sizes | {"kv_lora_rank": fields.size("kv_lora_rank"), "q_lora_rank": fields.optional("q_lora_rank") or 0}
 
 
 def all_but_every(period: int, num_layers: int) -> int:
