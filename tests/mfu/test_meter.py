@@ -1,0 +1,119 @@
+import math
+import threading
+import time
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxloss.mfu import ThroughputMeter
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The meter's clock, which moves only when a test or a `Step` moves it."""
+    clock = types.SimpleNamespace(now=0.0, device_may_run=threading.Event())
+    clock.device_may_run.set()
+    monkeypatch.setattr("jaxloss.mfu.meter.time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    yield clock
+    clock.device_may_run.set()
+
+
+class Step:
+    """A dispatched result, which is ready `seconds` after the one before it."""
+
+    def __init__(self, clock, seconds):
+        self.clock, self.seconds = clock, seconds
+
+    def block_until_ready(self):
+        assert self.clock.device_may_run.wait(10)
+        self.clock.now += self.seconds
+
+
+def compile_something():
+    jax.jit(lambda: 0)()
+
+
+def test_rates_follow_the_device_while_the_host_runs_ahead(clock):
+    clock.device_may_run.clear()
+    meter = ThroughputMeter(1000, world_size=4, peak_flops_per_device=100_000)
+    for seconds in 60, 1, 2, 3:
+        meter.update(Step(clock, seconds), tokens=200, real_tokens=50)
+    assert clock.now == 0
+    clock.device_may_run.set()
+    reading = meter.read()
+    assert (reading.steps, reading.tokens, reading.real_tokens, reading.timed_steps) == (4, 800, 200, 3)
+    assert (reading.seconds, reading.tokens_per_second, reading.real_tokens_per_second) == (6, 100, 25)
+    assert (reading.flops_per_second, reading.mfu, reading.real_mfu) == (100_000, 25, 6.25)
+
+
+def test_a_later_compilation_is_left_out(clock):
+    meter = ThroughputMeter()
+    for seconds in 60, 1, 30, 1:
+        if seconds == 30:
+            compile_something()
+        meter.update(Step(clock, seconds), tokens=10)
+    reading = meter.read()
+    assert (reading.tokens, reading.timed_steps, reading.tokens_per_second) == (40, 2, 10)
+
+
+def test_pauses_and_resets(clock):
+    meter = ThroughputMeter()
+    for _ in range(3):
+        meter.update(Step(clock, 1), tokens=10)
+        with meter.paused():
+            compile_something()
+            clock.now += 100
+    assert (meter.read().timed_steps, meter.read().tokens_per_second) == (2, 10)
+    meter.reset_rates()
+    meter.update(Step(clock, 5), tokens=10)
+    assert (meter.read().tokens, meter.read().tokens_per_second) == (40, 2)
+
+
+def test_real_dispatch_is_not_mistaken_for_the_work():
+    step = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: jnp.tanh(x @ x), x))
+    x, meter = jnp.ones((256, 256)), ThroughputMeter()
+    meter.update(x := step(x), tokens=1)
+    meter.read()
+    start = time.perf_counter()
+    for _ in range(5):
+        meter.update(x := step(x), tokens=1)
+    x.block_until_ready()
+    elapsed = time.perf_counter() - start
+    assert meter.read().timed_steps == 5
+    assert meter.read().seconds > 0.9 * elapsed
+
+
+def test_int32_counts_do_not_wrap():
+    meter, count = ThroughputMeter(), jnp.int32(1_500_000_001)
+    for _ in range(2):
+        meter.update(count, tokens=count, real_tokens=count)
+    assert meter.read().tokens == meter.read().real_tokens == 3_000_000_002
+
+
+def test_what_is_unknown_is_not_a_number(monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices("cpu"))
+    reading = ThroughputMeter(1e6).read()
+    assert math.isnan(reading.tokens_per_second)
+    assert reading.mfu is None
+    assert math.isnan(ThroughputMeter(1e6, peak_flops_per_device=1e12).read().mfu)
+
+
+def test_misuse():
+    meter, loss = ThroughputMeter(), jnp.float32(1)
+    with pytest.raises(TypeError, match="result must be"):
+        meter.update(None, tokens=1)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda loss: meter.update(loss, tokens=1))(loss)
+    with pytest.raises(ValueError, match="real_tokens=5 exceeds tokens=4"):
+        meter.update(loss, tokens=4, real_tokens=5)
+    with pytest.raises(TypeError, match=r"real_tokens must be one number, got an array of shape \(2, 2\)"):
+        meter.update(loss, tokens=4, real_tokens=jnp.ones((2, 2)))
+        meter.read()
+    loss.delete()
+    with pytest.raises(ValueError, match="donated"):
+        meter.update(loss, tokens=4)
+        meter.read()
+    with pytest.raises(TypeError, match="flops_per_token"):
+        ThroughputMeter({"model_type": "gpt2"})
