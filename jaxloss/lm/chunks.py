@@ -28,12 +28,12 @@ def compute_dtype(head: Head) -> jnp.dtype:
 
 
 def default_chunk_size(tokens: int, vocab_size: int) -> int:
-    """Equal chunks of about ``8·√tokens``, or of a sixteenth of the tokens where that is more.
+    """Equal chunks of about ``6·√tokens``, or of a 24th of the tokens where that is more.
 
     Every chunk reads the kernel and rewrites its gradient, while the last one is half wasted on average: the square
-    root balances the two. A sixteenth keeps memory below a tenth of the full logits', and 2²⁸ logits fill any device.
+    root balances the two. A 24th keeps memory below a tenth of the full logits', and 2²⁸ logits fill any device.
     """
-    limit = min(max(8 * math.isqrt(tokens), tokens // 16), 2**28 // vocab_size)
+    limit = min(max(6 * math.isqrt(tokens), tokens // 24), 2**28 // vocab_size)
     chunks = math.ceil(tokens / max(limit, 256))
     return 16 * math.ceil(tokens / max(chunks, 1) / 16)
 

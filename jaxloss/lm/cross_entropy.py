@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
@@ -99,4 +100,14 @@ def _summed_loss_jvp(vocab_axes: Axes, primals: tuple, tangents: tuple) -> tuple
     """Autodiff would multiply an ignored token's NaN logits by zero, where the slopes select a zero."""
     refuse_option_gradients(jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents[-1]))
     loss, slopes = _loss_and_slopes(vocab_axes, *primals)
-    return loss, (slopes * tangents[0].astype(slopes.dtype)).sum()
+    tangent = lax.platform_dependent(tangents[0], cpu=_unfused, default=lambda tangent: tangent)
+    return loss, (slopes * tangent.astype(slopes.dtype)).sum()
+
+
+def _unfused(tangent: jax.Array) -> jax.Array:
+    """`tangent`, as a boundary to fusion. A CPU otherwise computes the gradient again for each matmul that reads it."""
+    if jax.__version_info__ >= (0, 11) or any(jax.typeof(tangent).sharding.spec) or not tangent.size:
+        return lax.optimization_barrier(tangent)
+    # JAX 0.10 fuses across barriers, but not across a scatter, even one that lands nowhere.
+    nowhere = tuple(np.array([size, size + 1]) for size in tangent.shape)
+    return tangent.at[nowhere].set(0, mode="drop", unique_indices=True)

@@ -33,9 +33,10 @@ def losses_and_slopes(
     def capped(logits: jax.Array) -> jax.Array:
         return logits.astype(dtype) if softcap is None else softcap * jnp.tanh(logits.astype(dtype) / softcap)
 
+    # The barrier keeps XLA from working out each token's label and weight again for every logit.
+    column, weights = lax.optimization_barrier((labels[..., None], weights.astype(dtype)[..., None]))
     width = logits.shape[-1]
     vocab_size = width * lax.axis_size(vocab_axes)
-    column = labels[..., None]
     if vocab_axes:
         column -= (lax.axis_index(vocab_axes) * width).astype(column.dtype)
 
@@ -60,7 +61,6 @@ def losses_and_slopes(
     if softcap is not None:
         slopes *= 1 - (z / softcap) ** 2
 
-    weights = weights.astype(dtype)[..., None]
     counted = weights != 0
     losses = jnp.where(counted & mesh.is_first(vocab_axes), weights * losses, 0)
     return losses[..., 0], jnp.where(counted, weights * slopes, 0)
