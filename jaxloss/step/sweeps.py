@@ -14,12 +14,12 @@ from jaxloss.core import mesh
 from jaxloss.core.checks import wide
 from jaxloss.core.means import Regularizer
 from jaxloss.core.mesh import Axes, AxisName
-from jaxloss.core.partial_loss import PartialLoss
+from jaxloss.core.partial_loss import PartialLoss, is_term
 from jaxloss.step.cut import FIRST, sweep
 from jaxloss.step.devices import Reduction
 from jaxloss.step.models import Model
 from jaxloss.step.terms import Terms, map_named, named
-from jaxloss.step.totals import check_alike, counts_from, refuse_excess
+from jaxloss.step.totals import check_alike, counts_from, refuse_impossible
 
 
 class Outcome(NamedTuple):
@@ -57,9 +57,17 @@ class Sweeps:
         terms = {name: self.total(name, term) for name, term in stacked.items()}
         loss = _sum_of_shares(terms, counts or terms)
         if totals is not None and counts is not None:
-            loss = refuse_excess(loss, terms, counts)
+            loss = refuse_impossible(loss, terms, counts, self.reduction.axes)
         aux = map_named(self.total, "aux", aux)
-
+        if self.probe is not None:
+            # What varies only because the parameters were typed so, such as their norm or moving average, is one value.
+            settled = mesh.settle(lambda s: self.evaluate(self.model.params, s, FIRST).state, self.model.state)
+            aux, state = jax.tree.map(
+                lambda x, like: x if is_term(x) else mesh.one_copy(x, like),
+                (aux, state),
+                (self.probe.aux, settled),
+                is_leaf=is_term,
+            )
         self.commit(state)
         return loss, aux, grads
 
@@ -117,10 +125,6 @@ class Sweeps:
             # The second sweep's parameters are typed as varying. Where this pass only hands them on, XLA removes it.
             start = mesh.settle(lambda carry: replay(carry, FIRST)[0], (params, self.model.state))
             (params, _), _ = sweep(replay, start, self.microbatches)
-        if self.probe is not None:
-            # State that varies only because the parameters were typed so, such as their moving average, is one value.
-            settled = mesh.settle(lambda s: self.evaluate(self.model.params, s, FIRST).state, self.model.state)
-            state = jax.tree.map(mesh.one_copy, state, settled)
         self.model.commit(state, params, mesh.untracked(self.reduction.axes))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxloss.core import mesh
 from jaxloss.core.checks import concrete
@@ -43,15 +44,18 @@ def check_alike(terms: Terms, totals: Terms) -> None:
         raise ValueError(f"totals holds {found}, but must be loss_fn's terms, {wanted}, merged over the whole batch.")
 
 
-def refuse_excess(loss: jax.Array, piece: Terms, totals: Terms) -> jax.Array:
-    """`loss`, unless this piece counts more than the totals that should include it: an error, or NaN if traced."""
+def refuse_impossible(loss: jax.Array, piece: Terms, totals: Terms, axes: Axes) -> jax.Array:
+    """`loss`, unless `totals` cannot be those of a batch that includes this piece: an error, or NaN if traced."""
     for name, term in piece.items():
-        excess = _count(term) > _count(totals[name]) * 1.001  # sums of weights depend a little on their order
-        if concrete(excess):
+        total = _count(totals[name])
+        impossible = _count(term) > total * 1.001  # sums of weights depend a little on their order
+        if concrete(impossible):
             raise ValueError(
                 f"{name} counts {term.count} here but {totals[name].count} in totals, which must cover it."
             )
-        loss = jnp.where(excess, jnp.nan, loss)
+        if untracked := mesh.untracked(axes):  # totals that differ between devices have not been reduced
+            impossible |= lax.pmax(total, untracked) != lax.pmin(total, untracked)
+        loss = jnp.where(impossible, jnp.nan, loss)
     return loss
 
 

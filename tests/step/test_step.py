@@ -54,6 +54,12 @@ def test_aux_terms_are_merged_and_other_leaves_stacked(microbatches):
     assert aux["sum"].tolist() == ([7] if microbatches == 1 else [4, 3])
 
 
+def test_aux_of_parameters_alone_stays_replicated():
+    step = jaxloss.value_and_grad(lambda w, x: (mean_loss(w, x), (w**2, w > 0)), has_aux=True)
+    (_, (square, positive)), _ = sharded(step, make_mesh(data=2), (P(), P("data")))(3.0, U)
+    assert (square.tolist(), positive.tolist()) == ([9], [True])
+
+
 def test_under_vmap_and_grad():
     step = jaxloss.value_and_grad(lambda w, rows: mean_loss(w**3, rows), microbatches=2)
     assert jax.vmap(step, (0, None))(jnp.array([1.0, 2.0]), U)[1].tolist() == [3 * 1.75, 12 * 1.75]
@@ -147,6 +153,19 @@ def test_totals_that_are_still_local(rows, expected):
         return jax.tree.map(jnp.add, *(jaxloss.value_and_grad(loss_fn)(w, piece, totals=totals) for piece in pieces))
 
     assert_close(sharded(both_shares, make_mesh(data=2), (P(), P("data")))(1.0, rows), expected)
+
+
+def test_unchecked_totals_must_be_reduced():
+    def share(w, rows, axes):
+        totals = functools.reduce(jaxloss.merge, [mean_loss(w, rows)] * 4).all_reduce(axes)
+        return jaxloss.value_and_grad(mean_loss, axis_name="data")(w, rows, totals=totals)[0]
+
+    reduced, local = (
+        sharded(functools.partial(share, axes=axes), make_mesh(data=2), (P(), P("data")), check_vma=False)(1.0, U)
+        for axes in ("data", ())
+    )
+    assert reduced == 1.75 / 4
+    assert np.isnan(local)
 
 
 def test_evaluation_with_a_short_last_batch():
