@@ -37,7 +37,7 @@ def masked(token_losses):
 
 
 def with_optax(hidden, kernel, labels):
-    logits = jnp.dot(hidden, kernel, preferred_element_type=jnp.float32)
+    logits = (hidden @ kernel).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 

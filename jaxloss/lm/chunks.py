@@ -83,8 +83,8 @@ def losses_and_gradients(
             d_x = jnp.einsum("tv,hv->th", slopes, backward_kernel, preferred_element_type=sums)
             d_hidden = d_hidden.at[rows].set(d_x, mode="drop", unique_indices=True)
         if wanted.kernel:
-            # XLA's CPU matmul is up to three times slower when it is left to transpose this operand itself.
-            x_t = lax.optimization_barrier(x.astype(backward).T)
+            # Left to transpose this operand itself, XLA on a CPU takes a slower matmul, and for bfloat16 a float32 one.
+            x_t = lax.optimization_barrier(x.astype(backward).T.ravel()).reshape(width, size)
             d_kernel += jnp.dot(x_t, slopes, preferred_element_type=sums)
         return losses.at[rows].set(chunk_losses, mode="drop", unique_indices=True), Head(d_hidden, d_kernel, d_bias)
 

@@ -106,8 +106,10 @@ def _summed_loss_jvp(vocab_axes: Axes, primals: tuple, tangents: tuple) -> tuple
 
 def _unfused(tangent: jax.Array) -> jax.Array:
     """`tangent`, as a boundary to fusion. A CPU otherwise computes the gradient again for each matmul that reads it."""
-    if jax.__version_info__ >= (0, 11) or any(jax.typeof(tangent).sharding.spec) or not tangent.size:
+    can_scatter = tangent.size and tangent.dtype.itemsize >= 4 and not any(jax.typeof(tangent).sharding.spec)
+    if jax.__version_info__ >= (0, 11) or not can_scatter:
         return lax.optimization_barrier(tangent)
-    # JAX 0.10 fuses across barriers, but not across a scatter, even one that lands nowhere.
+    # JAX 0.10 fuses across barriers, but not across a scatter, even one that lands nowhere. In 16 bits that costs
+    # a float32 copy.
     nowhere = tuple(np.array([size, size + 1]) for size in tangent.shape)
     return tangent.at[nowhere].set(0, mode="drop", unique_indices=True)
