@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxloss.core.checks import as_array, as_int, as_scalar, as_weights, check_shape, sanitize_weights
 from jaxloss.core.means import total_weight
-from jaxloss.moe.arguments import check_option
-from jaxloss.moe.contract import IMPLEMENTATIONS, Implementation
+from jaxloss.moe.contract import Implementation
+from jaxloss.moe.dispatch import check_implementation
 from jaxloss.moe.statistics import column_sums
 
 
@@ -57,10 +57,10 @@ def cal_aux_loss(
     >>> print(loss, seqlen, ce)
     1.5 2.0 [1. 0.]
     """
-    check_option("implementation", implementation, IMPLEMENTATIONS)
     gate_prob = as_array("gate_prob", gate_prob, "floating-point")
     if gate_prob.ndim != 2 or gate_prob.shape[1] == 0:
         raise ValueError(f"gate_prob has shape {gate_prob.shape}, but must have shape [tokens, experts].")
+    check_implementation(implementation, "gate_prob", gate_prob)
     tokens, experts = gate_prob.shape
     dispatch_mask = as_array("dispatch_mask", dispatch_mask, "integer", "boolean")
     rows = dispatch_mask.shape[:1] if dispatch_mask.ndim > 1 else ()

@@ -3,10 +3,13 @@
 from typing import Literal, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloss.core.checks import wide
 
 Score: TypeAlias = Literal["softmax", "sigmoid"]
 Implementation: TypeAlias = Literal["pallas", "xla", "interpret"] | None
-IMPLEMENTATIONS = (None, "pallas", "xla", "interpret")
 
 
 class Request(NamedTuple):
@@ -22,7 +25,7 @@ class Tokens(NamedTuple):
 
     logits: jax.Array  # [*groups, *tokens, experts]
     mask: jax.Array | None = None  # [*groups, *tokens, 1], boolean
-    choices: jax.Array | None = None  # [*groups, *tokens, top_k], int32: counted in place of the top-k
+    choices: jax.Array | None = None  # [*groups, *tokens, top_k], int32: counted when no top_k is requested
 
 
 class Statistics(NamedTuple):
@@ -31,3 +34,10 @@ class Statistics(NamedTuple):
     probabilities: jax.Array | None = None  # [*groups, experts]
     counts: jax.Array | None = None  # [*groups, experts], int32
     z: jax.Array | None = None  # [*groups, 1]: logsumexp²
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    """Floats and integers are summed in 32 bits or more."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return wide(dtype)
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.int32)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxloss.core.checks import as_array, as_scalar, check_rank, check_shape, concrete, wide
+from jaxloss.core.checks import as_array, as_scalar, check_shape, concrete, wide
 
 
 def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: ArrayLike) -> jax.Array:
@@ -28,7 +28,8 @@ def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: Array
     [-0.5  0.   0.5]
     """
     bias = as_array("bias", bias, "floating-point")
-    check_rank("bias", bias, 1, "[experts] or [layers, experts]")
+    if bias.ndim == 0 or bias.shape[-1] == 0:
+        raise ValueError(f"bias has shape {bias.shape}, but must have shape [experts] or [layers, experts].")
     # Counts that were read outside jit are int64, and may not fit JAX's integers.
     on_host = isinstance(expert_counts, np.ndarray) and expert_counts.dtype.kind == "i"
     counts: Any = expert_counts if on_host else as_array("expert_counts", expert_counts, "integer", "floating-point")

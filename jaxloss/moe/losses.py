@@ -16,7 +16,8 @@ from jaxloss.core.means import Mean, divide, total_weight
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss
 from jaxloss.moe.arguments import Stacks, as_choices, as_logits, as_mask, check_option, token_shape
-from jaxloss.moe.contract import IMPLEMENTATIONS, Implementation, Request, Score, Statistics, Tokens
+from jaxloss.moe.contract import Implementation, Request, Score, Statistics, Tokens
+from jaxloss.moe.dispatch import check_implementation
 from jaxloss.moe.statistics import router_statistics
 
 Layers: TypeAlias = ArrayLike | Sequence[ArrayLike]
@@ -93,8 +94,9 @@ def load_balancing_loss(
     """
     check_option("score", score, get_args(Score))
     check_option("scope", scope, get_args(Scope))
-    check_option("implementation", implementation, IMPLEMENTATIONS)
     logits, layer_axis = as_logits(router_logits, layer_axis)
+    for stack in logits:
+        check_implementation(implementation, "router_logits", stack)
     shape, experts = token_shape(logits, layer_axis), logits[0].shape[-1]
     if (top_k := as_int("top_k", top_k, minimum=1)) > experts:
         raise ValueError(f"top_k is {top_k}, but must be at most the {experts} experts of router_logits.")
@@ -106,16 +108,17 @@ def load_balancing_loss(
     mask = as_mask(mask, shape)
     choices = None if expert_indices is None else as_choices(expert_indices, logits, layer_axis, top_k, mask)
     axes = mesh.named_axes(sequence_axis_name, "sequence_axis_name")
-    loss = _load_balancing_loss(logits, mask, choices, Request(score, top_k), scope, layer_axis, axes, implementation)
+    loss = _load_balancing_loss(logits, mask, choices, top_k, score, scope, layer_axis, axes, implementation)
     return loss.replicated_over(axes) if axes else loss
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7, 8))
 def _load_balancing_loss(
     logits: Stacks,
     mask: jax.Array | None,
     choices: Stacks | None,
-    request: Request,
+    top_k: int,
+    score: Score,
     scope: Scope,
     layer_axis: int | None,
     axes: Axes,
@@ -123,11 +126,12 @@ def _load_balancing_loss(
 ) -> Balance:
     shape = token_shape(logits, layer_axis)
     row_axes = len(shape) - 1 if scope == "sequence" else 0
+    request = Request(score, top_k if choices is None else None)
     probabilities, counts, _ = _gather(request, implementation, logits, mask, choices, layer_axis, row_axes)
     # Tokens are counted from the mask alone, so that a sweep which needs only them does not run the model.
     probabilities, counts, tokens = mesh.psum((probabilities, counts, _real_tokens(mask, shape, row_axes)), axes)
     if choices is not None:
-        probabilities *= _nan_unless(jnp.all(counts.sum(-1, dtype=counts.dtype) == tokens[None] * request.top_k))
+        probabilities *= _nan_unless(jnp.all(counts.sum(-1, dtype=counts.dtype) == tokens[None] * top_k))
     if scope == "batch":
         return BatchBalance.of(probabilities=probabilities, tokens=tokens, assignments=counts)
     imbalance = _imbalance(probabilities, counts.astype(probabilities.dtype))
@@ -154,8 +158,9 @@ def router_z_loss(
     >>> print(f"{router_z_loss(jnp.zeros((3, 8))).compute():.4f}")  # ln²8
     4.3241
     """
-    check_option("implementation", implementation, IMPLEMENTATIONS)
     logits, layer_axis = as_logits(router_logits, layer_axis)
+    for stack in logits:
+        check_implementation(implementation, "router_logits", stack)
     return _router_z_loss(logits, as_mask(mask, token_shape(logits, layer_axis)), layer_axis, implementation)
 
 
@@ -178,15 +183,14 @@ def _gather(
 ) -> tuple[jax.Array, ...]:
     """The `Statistics` of each layer and each index of the first `row_axes` token axes: ``[layers, *rows, ...]``."""
 
-    def layers_first(stack: jax.Array) -> jax.Array:
-        return stack[None] if layer_axis is None else jnp.moveaxis(stack, layer_axis, 0)
-
     def of_stack(stack: jax.Array, chosen: jax.Array | None) -> Statistics:
-        stack = layers_first(stack)
-        real = None if mask is None else jnp.broadcast_to(mask.astype(bool)[..., None], (*stack.shape[:-1], 1))
         if chosen is not None:  # clipped, so that no wide index wraps into range
-            chosen = jnp.clip(layers_first(chosen).astype(int), -1, stack.shape[-1]).astype(jnp.int32)
-        return router_statistics(request, implementation, 1 + row_axes, Tokens(stack, real, chosen))
+            chosen = jnp.clip(chosen.astype(int), -1, stack.shape[-1]).astype(jnp.int32)
+        if layer_axis is not None:
+            stack, chosen = jax.tree.map(lambda x: jnp.moveaxis(x, layer_axis, 0), (stack, chosen))
+        real = None if mask is None else jnp.broadcast_to(mask.astype(bool)[..., None], (*stack.shape[:-1], 1))
+        groups = row_axes + (layer_axis is not None)
+        return router_statistics(request, implementation, groups, Tokens(stack, real, chosen))
 
     # The layers of a list are read where they lie: stacking them would copy every logit.
     each = [of_stack(*pair) for pair in zip(logits, choices or [None] * len(logits), strict=True)]
@@ -194,9 +198,10 @@ def _gather(
     valid = True if mask is None or mask.dtype == bool else jnp.all((mask == 0) | (mask == 1))
 
     def join(*parts: jax.Array) -> jax.Array:
+        layers = jnp.stack if layer_axis is None else jnp.concatenate
         if parts[0].dtype == jnp.int32:
-            return jnp.concatenate(parts)
-        return jnp.concatenate([part.astype(dtype) for part in parts]) * _nan_unless(valid)
+            return layers(parts)
+        return layers([part.astype(dtype) for part in parts]) * _nan_unless(valid)
 
     return jax.tree.map(join, *each)
 

@@ -6,11 +6,19 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+
+class Target(NamedTuple):
+    """What an operation is being lowered for."""
+
+    platform: str  # "cpu", "cuda" or "other"
+    device: Any  # None, or of another platform, when lowering for one that is not at hand
+    partitionable: bool  # false where XLA splits arrays over devices and `custom_partitioning` cannot follow
 
 
 class Operation:
@@ -20,8 +28,8 @@ class Operation:
         """The definition, which gives the result's type and its derivatives."""
         raise NotImplementedError
 
-    def lowered(self, platform: str, *args: Any, groups: int) -> Any:
-        """What runs on `platform`."""
+    def lowered(self, target: Target, *args: Any, groups: int) -> Any:
+        """What runs on `target`."""
         return self.plain(*args, groups=groups)
 
     def tangent(self, args: tuple[Any, ...], tangents: tuple[Any, ...], *, groups: int) -> Any:
@@ -57,8 +65,36 @@ def _result_types(*types: Any, operation: Operation, tree: Any, groups: int) -> 
     return _trace(operation, tree, groups, *types)[0]
 
 
+def _run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _jitted(*leaves, **params)
+
+
 def _lower(platform: str, context: Any, *leaves: Any, operation: Operation, tree: Any, groups: int) -> Any:
-    return mlir.lower_fun(_flat(functools.partial(operation.lowered, platform), tree, groups))(context, *leaves)
+    context, partitionable = _with_devices(context)
+    backend = context.module_context.backend
+    target = Target(platform, backend and backend.devices()[0], partitionable)
+    return mlir.lower_fun(_flat(functools.partial(operation.lowered, target), tree, groups))(context, *leaves)
+
+
+def _with_devices(context: Any) -> tuple[Any, bool]:
+    """`context` with the devices and mesh that ``custom_partitioning`` needs, and whether it has them.
+
+    JAX provides them only to programs that it then restricts to one concrete mesh. But they serve just to read
+    shardings in terms of logical device numbers, for which any devices and any fine enough mesh will do.
+    """
+    module, axes = context.module_context, context.module_context.axis_context
+    if not isinstance(axes, mlir.ShardingContext) or axes.abstract_mesh is not None:
+        return context, True
+    count, grid = axes.num_devices, context.avals_in[0].sharding.mesh
+    devices = tuple(module.backend.devices()[:count]) if module.backend else (None,)
+    if count.bit_count() == 1:
+        bits = range(count.bit_length() - 1)
+        grid = jax.sharding.AbstractMesh((2,) * len(bits), tuple(f"bit{i}" for i in bits))
+    if len(devices) != count or (count > 1 and (grid.size != count or module.lowering_parameters.for_export)):
+        return context, False
+    axes = mlir.ShardingContext(count, devices, grid if count > 1 else None)
+    return context.replace(module_context=module.replace(axis_context=axes)), True
 
 
 def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, groups: int, **params: Any) -> Any:
@@ -84,7 +120,8 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, operation: Operation, tr
 
 _operation_p = Primitive("router_operation")
 _operation_p.multiple_results = True
-_operation_p.def_impl(lambda *leaves, **params: jax.jit(functools.partial(_operation_p.bind, **params))(*leaves))
+_jitted = jax.jit(_operation_p.bind, static_argnames=("operation", "tree", "groups"))
+_operation_p.def_impl(_run_eagerly)
 _operation_p.def_abstract_eval(_result_types)
 batching.primitive_batchers[_operation_p] = _batch
 ad.primitive_jvps[_operation_p] = _jvp

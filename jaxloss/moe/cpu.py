@@ -1,0 +1,79 @@
+"""The plain statistics, taken over chunks that stay in a CPU's cache. Arrays are ``[groups, tokens, ...]``."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxloss.moe import formulas, plain
+from jaxloss.moe.contract import Request, Statistics, Tokens
+
+# In logits. Smaller chunks cost more in overhead than they save, and larger ones leave the L2 cache.
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 2**16, 2**18
+
+
+def statistics(request: Request, tokens: Tokens) -> Statistics:
+    chunks = _Chunks.of(tokens.logits)
+
+    def of_chunk(step: jax.Array) -> Statistics:
+        return plain.statistics(request, chunks.read(tokens, step), groups=1, experts=_Vectorized())
+
+    def total(parts: jax.Array) -> jax.Array:
+        sums = parts.reshape(*chunks.grid, *parts.shape[1:]).sum(1, dtype=parts.dtype)
+        repeated = chunks.grid[0] * chunks.size[0] - chunks.shape[0]
+        return jnp.concatenate([sums[:-1].reshape(-1, sums.shape[-1]), sums[-1, repeated:]])
+
+    sums = jax.tree.map(total, lax.map(of_chunk, jnp.arange(chunks.grid[0] * chunks.grid[1], dtype=jnp.int32)))
+    if (choices := plain.real_choices(tokens)) is None:
+        return sums
+    zeros = jnp.zeros(tokens.logits.shape[-1], jnp.int32)
+    counts = jax.vmap(lambda chosen: zeros.at[chosen].add(1, mode="drop", wrap_negative_indices=False))(choices)
+    return sums._replace(counts=counts)
+
+
+class _Vectorized(formulas.Experts):
+    """XLA's CPU backend fuses and vectorises long reductions of float arithmetic, but not of integers or selects."""
+
+    def kth_largest(self, keys: jax.Array, k: int) -> jax.Array:
+        if keys.shape[-1] <= 32:
+            return super().kth_largest(keys, k)
+        # The keys become the bits of positive floats that are far from overflow and underflow.
+        size = 8 * keys.dtype.itemsize
+        floats = lax.bitcast_convert_type(keys + 2 ** (size - 2), jnp.dtype(f"float{size}"))
+        top = self.reduce(jnp.max, floats)
+        # Any gain above 2 / eps will do. XLA would write a constant one out at full size.
+        gain = jnp.maximum(top, 4 / float(jnp.finfo(floats.dtype).eps))
+
+        def next_below(last: jax.Array) -> jax.Array:
+            # The product is at least `floats` where they are below `last`, and not positive elsewhere.
+            return self.reduce(jnp.max, jnp.minimum(floats, (last - floats) * gain))
+
+        return lax.bitcast_convert_type(formulas.repeat(next_below, k - 1, top), keys.dtype) - 2 ** (size - 2)
+
+
+class _Chunks(NamedTuple):
+    """A `grid` of equal blocks of ``[groups, tokens]``. The last along each axis is moved back to fit."""
+
+    shape: tuple[int, int]
+    size: tuple[int, int]
+    grid: tuple[int, int]
+
+    @classmethod
+    def of(cls, logits: jax.Array) -> Self:
+        groups, tokens, experts = logits.shape
+        rows = max(min(max(logits.size // 16, _SMALLEST_CHUNK), _LARGEST_CHUNK) // experts, 1)
+        grid = -(-groups // max(rows // tokens, 1)), -(-tokens // rows)
+        return cls((groups, tokens), (-(-groups // grid[0]), -(-tokens // grid[1])), grid)
+
+    def read(self, tokens: Tokens, step: jax.Array) -> Tokens:
+        """A chunk's logits, and a mask that also leaves out the tokens that it shares with the one before."""
+        due = [index * size for index, size in zip(divmod(step, self.grid[1]), self.size, strict=True)]
+        start = [jnp.minimum(at, end - size) for at, end, size in zip(due, self.shape, self.size, strict=True)]
+        # Without the barrier, XLA widens all 16-bit logits ahead of the loop.
+        whole, start = lax.optimization_barrier((tokens._replace(choices=None), [*start, 0 * step]))
+        logits, mask, _ = jax.tree.map(
+            lambda x: lax.dynamic_slice(x, start, (*self.size, x.shape[2]), allow_negative_indices=False), whole
+        )
+        fresh = start[1] + lax.broadcasted_iota(jnp.int32, (*self.size, 1), 1) >= due[1]
+        return Tokens(logits, fresh if mask is None else mask & fresh)

@@ -1,0 +1,127 @@
+"""The statistics as Pallas Mosaic GPU kernels, which read each logit once. Arrays are ``[groups, tokens, ...]``.
+
+Each block sums its own tiles in registers, and XLA adds up the blocks. With no atomics, results are reproducible.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxloss.moe import formulas, plain
+from jaxloss.moe.contract import Request, Statistics, Tokens, sum_dtype
+from jaxloss.moe.mosaic import Mosaic
+from jaxloss.moe.tiles import Tile
+
+# Eight for each of an H100's 132 multiprocessors. More blocks would only write more partial sums.
+_BLOCKS = 1056
+
+
+def statistics(request: Request, tokens: Tokens, *, interpret: bool = False) -> Statistics:
+    sums = _sum_rows(functools.partial(formulas.statistics, request), tokens, -jnp.inf, Mosaic(interpret))
+    return plain.with_choices_counted(sums._replace(z=None if sums.z is None else sums.z[:, :1]), tokens, groups=1)
+
+
+def column_sums(rows: jax.Array, *, interpret: bool = False) -> jax.Array:
+    rows = rows.astype(jnp.int8) if rows.dtype == bool else rows
+    return _sum_rows(lambda x, _: x, Tokens(rows), 0, Mosaic(interpret))
+
+
+def gradient(request: Request, tokens: Tokens, cotangent: Statistics, *, interpret: bool = False) -> jax.Array:
+    _, length, experts = tokens.logits.shape
+    tile = Tile(experts, tokens.logits.dtype, mosaic := Mosaic(interpret))
+    tokens, walk = _lay_out(tokens, tile)
+    cotangent = jax.tree.map(lambda d: jnp.pad(d, ((0, 0), (0, tile.shape[1] - d.shape[1])), "edge"), cotangent)
+
+    def router_gradient(block: jax.Array, args: Any, out: Any, stage: Any) -> None:
+        (logits, mask, _), d_refs = args
+        group = walk.group(block)
+        d = jax.tree.map(lambda ref: tile.read_vector(ref.at[group], 1), d_refs)
+
+        def step(index: jax.Array, _: None) -> None:
+            rows = walk.rows(block, index)  # those that two tiles share are written twice, with the same values
+            result = formulas.gradient(request, tile.read(logits.at[group, rows], stage, -jnp.inf), d, tile)
+            if mask is not None:
+                result = jnp.where(tile.read_vector(mask.at[group, rows], 0) != 0, result, 0.0)
+            tile.write(out.at[group, rows], stage, result.astype(out.dtype))
+
+        walk.loop(step, None)
+
+    out_type = jax.ShapeDtypeStruct(tokens.logits.shape, tokens.logits.dtype)
+    return mosaic.launch(router_gradient, walk.grid, (tokens, cotangent), out_type, tile.stage)[:, :length]
+
+
+def _sum_rows(terms: Callable[[jax.Array, formulas.Experts], Any], tokens: Tokens, fill: float, mosaic: Mosaic) -> Any:
+    """The column sums of each array in ``terms(tile)``, over each group's real tokens. `fill` pads the columns."""
+    groups, length, columns = tokens.logits.shape
+    tile = Tile(columns, tokens.logits.dtype, mosaic)
+    tokens, walk = _lay_out(tokens, tile)
+
+    def router_sums(block: jax.Array, args: Tokens, outs: Any, scratch: Any) -> None:
+        (logits, mask, _), (stage, sum_stages), group = args, scratch, walk.group(block)
+
+        def step(index: jax.Array, totals: Any) -> Any:
+            rows = walk.rows(block, index)
+            row = tile.iota(0) + rows.start
+            real = (row >= walk.due(block, index)) & (row < length)
+            if mask is not None:
+                real &= tile.read_vector(mask.at[group, rows], 0) != 0
+            new = terms(tile.read(logits.at[group, rows], stage, fill), tile)
+            return jax.tree.map(lambda total, x: jnp.where(real, total + x.astype(total.dtype), total), totals, new)
+
+        totals = walk.loop(step, jax.tree.map(lambda out: tile.zeros(out.dtype), outs))
+        jax.tree.map(lambda out, *rest: tile.write_column_sums(out.at[block], *rest), outs, sum_stages, totals)
+
+    out_type = jax.tree.map(
+        lambda term: jax.ShapeDtypeStruct((walk.grid, tile.shape[1]), sum_dtype(term.dtype)),
+        jax.eval_shape(lambda x: terms(x, formulas.Experts()), jax.ShapeDtypeStruct(tile.shape, tile.dtype)),
+    )
+    scratch = tile.stage, jax.tree.map(lambda out: tile.sum_stage(out.dtype), out_type)
+    sums = mosaic.launch(router_sums, walk.grid, tokens, out_type, scratch)
+    return jax.tree.map(lambda x: x.reshape(groups, walk.blocks, -1).sum(1, dtype=x.dtype)[:, :columns], sums)
+
+
+class _Walk(NamedTuple):
+    """Each group has `blocks` blocks, and each block visits `steps` consecutive tiles of `height` rows."""
+
+    groups: int
+    length: int
+    height: int
+    blocks: int
+    steps: int
+
+    @classmethod
+    def over(cls, groups: int, length: int, height: int) -> Self:
+        tiles = pl.cdiv(length, height)
+        steps = pl.cdiv(tiles, max(_BLOCKS // groups, 1))
+        return cls(groups, length, height, pl.cdiv(tiles, steps), steps)
+
+    @property
+    def grid(self) -> int:
+        return self.groups * self.blocks
+
+    def loop(self, step: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
+        return lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), step, carry)
+
+    def group(self, block: jax.Array) -> jax.Array:
+        return lax.div(block, jnp.int32(self.blocks))
+
+    def due(self, block: jax.Array, step: jax.Array) -> jax.Array:
+        """The first row that no earlier tile had."""
+        return (lax.rem(block, jnp.int32(self.blocks)) * self.steps + step) * self.height
+
+    def rows(self, block: jax.Array, step: jax.Array) -> Any:
+        """Loads have no masks, so a tile that would pass the end is moved back over earlier rows."""
+        return pl.ds(jnp.minimum(self.due(block, step), self.length - self.height), self.height)
+
+
+def _lay_out(tokens: Tokens, tile: Tile) -> tuple[Tokens, _Walk]:
+    """`tokens` with at least a tile of rows and a mask that a kernel can load, and the walk over them."""
+    padding = (0, 0), (0, max(tile.shape[0] - tokens.logits.shape[1], 0)), (0, 0)
+    logits, mask, _ = jax.tree.map(lambda x: jnp.pad(x, padding), tokens._replace(choices=None))
+    mask = None if mask is None else mask[..., 0].astype(jnp.int8)
+    return Tokens(logits, mask), _Walk.over(len(logits), logits.shape[1], tile.shape[0])
