@@ -1,0 +1,100 @@
+"""Which implementation is lowered, and what it costs."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from moe.reference import HAS_HOPPER, assert_close, balance, coin, normal
+
+from jaxloss.moe import cal_aux_loss, load_balancing_loss
+
+
+def balance_step(**options):
+    return jax.jit(jax.value_and_grad(lambda x: load_balancing_loss(x, **{"top_k": 2} | options).compute()))
+
+
+def kernels_in(function, shape, dtype=jnp.float32, platform="cuda"):
+    lowered = function.trace(jax.ShapeDtypeStruct(shape, dtype)).lower(lowering_platforms=(platform,))
+    return lowered.as_text().count("custom_call @mosaic_gpu")
+
+
+needs_hopper_or_no_gpu = pytest.mark.skipif(jax.default_backend() == "gpu" and not HAS_HOPPER, reason="an older GPU")
+
+
+@needs_hopper_or_no_gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "kernels"),
+    [
+        ((1000, 8), jnp.bfloat16, {}, 2),
+        ((3, 2, 50, 60), jnp.float32, {"layer_axis": 0, "mask": coin(2, 50), "score": "sigmoid"}, 2),
+        ((5, 3), jnp.float16, {"implementation": "pallas"}, 2),
+        ((1000, 64), jnp.float32, {"implementation": "xla"}, 0),
+        ((1000, 7), jnp.float32, {}, 0),
+        ((1000, 513), jnp.float32, {}, 0),
+        ((1000, 64), jnp.float32, {"top_k": 17}, 1),  # the gradient does not depend on top_k
+        ((1000, 64), jnp.float8_e4m3fn, {}, 0),
+        ((1000, 4, 8), jnp.float32, {"scope": "sequence"}, 0),
+    ],
+)
+def test_cuda_gets_one_kernel_each_way_where_they_serve(shape, dtype, options, kernels):
+    assert kernels_in(balance_step(**options), shape, dtype) == kernels
+
+
+@needs_hopper_or_no_gpu
+def test_cal_aux_loss_lowers_to_kernels():
+    function = jax.jit(lambda p: cal_aux_loss(p, (p > 0.5).astype(jnp.int32), None, None, 60, False, 2))
+    assert kernels_in(function, (100, 60), jnp.bfloat16) == 2
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_other_platforms_get_jnp_and_a_named_kernel_does_not_fall_back(platform):
+    assert kernels_in(balance_step(), (1000, 64), platform=platform) == 0
+    with pytest.raises(ValueError, match="implementation is 'pallas', which needs an NVIDIA Hopper"):
+        kernels_in(balance_step(implementation="pallas"), (1000, 64), platform=platform)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 2049), jnp.float32), ((2, 8), jnp.float8_e4m3fn)])
+def test_a_named_kernel_refuses_what_it_cannot_take(shape, dtype):
+    with pytest.raises(ValueError, match="implementation is 'interpret', which takes up to 2048 experts"):
+        jax.eval_shape(balance_step(implementation="interpret"), jax.ShapeDtypeStruct(shape, dtype))
+
+
+def test_export_with_an_abstract_mesh():
+    sharding = jax.NamedSharding(jax.sharding.AbstractMesh((8,), ("data",)), jax.P("data"))
+    exported = jax.export.export(balance_step(), platforms=["cpu"])(
+        jax.ShapeDtypeStruct((512, 40), jnp.float32, sharding=sharding)
+    )
+    logits, mesh = normal(512, 40), jax.sharding.Mesh(jax.devices("cpu"), ("data",))
+    value, _ = exported.call(jax.device_put(logits, jax.NamedSharding(mesh, jax.P("data"))))
+    assert_close(value, balance(logits, 2)[0])
+
+
+def test_a_cpu_holds_far_less_than_the_logits():
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    for dtype in jnp.float32, jnp.bfloat16:
+        logits = jax.ShapeDtypeStruct((2**18, 64), dtype, sharding=sharding)
+        temporaries = balance_step(top_k=6).lower(logits).compile().memory_analysis().temp_size_in_bytes
+        assert temporaries < logits.size * logits.dtype.itemsize / 4
+
+
+def test_a_cpu_never_imports_pallas():
+    code = (
+        "import sys, jax, jaxloss.moe; jax.config.update('jax_platforms', 'cpu');"
+        "jax.grad(lambda x: jaxloss.moe.router_z_loss(x).compute())(jax.numpy.ones((4, 8)));"
+        "assert 'jax.experimental.pallas' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("experts", "k"), [(8, 2), (12, 1), (60, 4), (64, 6), (128, 8), (160, 6), (257, 8), (512, 16)])
+def test_a_full_grid_is_right_and_reproducible(experts, k, dtype):
+    logits, mask = normal(100_003, experts, dtype=dtype), coin(100_003)
+    step = balance_step(top_k=k, mask=mask, implementation="pallas")
+    for first, again, expected in zip(step(logits), step(logits), balance(logits, k, mask), strict=False):
+        assert_close(first, expected)
+        assert np.asarray(first).tobytes() == np.asarray(again).tobytes()

@@ -1,0 +1,161 @@
+"""Compiles the kernels for H100s that need not exist, and reads what the compilers made.
+
+It needs ``jax[cuda13]``, and ``JAX_PLATFORMS=cpu`` on a machine without a GPU.
+"""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_z_loss
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
+
+H100 = Path(__file__).with_name("h100.txtpb").read_text()
+
+
+def gpus(*shape, kind=AxisType.Auto, target=H100):
+    devices = topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{np.prod(shape)}").devices
+    return Mesh(np.reshape(devices, shape), ("data", "context")[: len(shape)], axis_types=(kind,) * len(shape))
+
+
+def compile_step(function, mesh, *args):
+    """`args` are ``(shape, dtype, *spec)``."""
+    types = [jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P(*spec))) for shape, dtype, *spec in args]
+    return jax.jit(jax.value_and_grad(function)).lower(*types).compile()
+
+
+def launches(compiled):
+    return compiled.as_text().count('custom_call_target="mosaic_gpu')
+
+
+@pytest.fixture
+def check_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+
+    def check(function, *args, access_bytes=None):
+        compiled = compile_step(function, gpus(1), *args)
+        reports = sorted(tmp_path.glob("*.ptxas"))
+        assert len(reports) == launches(compiled) == 2
+        for report in reports:
+            text, ptx = report.read_text(), report.with_suffix(".ptx").read_text()
+            assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in text
+            assert int(re.search(r"Used (\d+) registers", text)[1]) <= 168  # three blocks fit a multiprocessor
+            assert not re.search(r"\b(atom|red)\.", ptx)
+            if access_bytes:
+                # Only the mask is read bytewise.
+                accesses = re.findall(r"\b(?:ld|st)(?:\.global)?(?:\.nc)?(?:\.v(\d))?\.[bfsu](16|32|64)\b", ptx)
+                assert min(int(count or 1) * int(bits) // 8 for count, bits in accesses) >= access_bytes
+        shape, dtype = args[0]
+        assert compiled.memory_analysis().temp_size_in_bytes < np.prod(shape) * np.dtype(dtype).itemsize / 8
+
+    return check
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("experts", "k", "score", "vector"),
+    [
+        (8, 1, "softmax", 8),
+        (8, 2, "softmax", 8),
+        (9, 8, "sigmoid", 1),
+        (16, 16, "softmax", 8),
+        (31, 4, "softmax", 1),
+        (60, 4, "softmax", 4),
+        (64, 6, "softmax", 8),
+        (96, 8, "sigmoid", 4),
+        (128, 8, "softmax", 8),
+        (160, 6, "softmax", 2),
+        (255, 16, "sigmoid", 1),
+        (256, 8, "sigmoid", 8),
+        (384, 8, "sigmoid", 4),
+        (511, 16, "sigmoid", 1),
+        (512, 16, "softmax", 8),
+    ],
+)
+def test_balance_kernels_do_not_spill_and_load_wide(check_kernels, experts, k, score, vector, dtype):
+    def loss(logits, mask):
+        return load_balancing_loss(logits, top_k=k, mask=mask, score=score).compute()
+
+    access_bytes = min(16, vector * np.dtype(dtype).itemsize)
+    tokens = 2**18 + k  # a kernel that was compiled before would leave no report
+    check_kernels(loss, ((tokens, experts), dtype), ((tokens,), bool), access_bytes=access_bytes)
+
+
+def test_stacked_layers_take_one_launch_each_way(check_kernels):
+    check_kernels(lambda x: router_z_loss(x, layer_axis=0).compute(), ((24, 8, 4096, 64), jnp.float16), access_bytes=16)
+
+
+def test_given_indices_make_no_one_hot(check_kernels):
+    def loss(logits, indices):
+        return load_balancing_loss(logits, top_k=8, expert_indices=indices, scope="sequence").compute()
+
+    check_kernels(loss, ((64, 4096, 256), jnp.float32), ((64, 4096, 8), jnp.int32), access_bytes=16)
+
+
+@pytest.mark.parametrize(("dtype", "integer"), [(jnp.float32, jnp.int32), (jnp.bfloat16, jnp.int16)])
+def test_cal_aux_loss(check_kernels, dtype, integer):
+    def loss(probabilities, assignments):
+        return cal_aux_loss(probabilities, assignments, None, None, 128, False, 8)[0]
+
+    check_kernels(loss, ((2**19, 128), dtype), ((2**19, 128), integer), access_bytes=16)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((1, 1), jnp.bfloat16), ((9, 1000), jnp.float32), ((99, 6), jnp.float64)])
+def test_a_named_kernel_compiles_beyond_the_default_range(shape, dtype):
+    def loss(x):
+        balance = load_balancing_loss(x, top_k=1, implementation="pallas").compute()
+        return balance + cal_aux_loss(x, x > 0, None, None, 1000, False, 1, implementation="pallas")[0]
+
+    with jax.enable_x64(dtype == jnp.float64):
+        assert launches(compile_step(loss, gpus(1), (shape, dtype))) == 4
+
+
+def balance(logits, mask, **options):
+    return load_balancing_loss(logits, top_k=6, mask=mask, **options).compute()
+
+
+def scanned(logits, mask):
+    return jax.lax.map(jax.checkpoint(lambda layer: balance(layer, mask)), logits).sum()
+
+
+STEPS = {
+    "batch": lambda logits, mask: balance(logits, mask, layer_axis=0),
+    "sequence": lambda logits, mask: balance(logits, mask, layer_axis=0, scope="sequence"),
+    "vmap": lambda logits, mask: jax.vmap(balance, (0, None))(logits, mask).sum(),
+    "scan": scanned,
+}
+SPLIT = ((3, 16, 2048, 64), jnp.bfloat16, None, "data", "context"), ((16, 2048), bool, "data", "context")
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("step", STEPS)
+def test_eight_gpus_never_gather_the_logits(mode, step):
+    mesh, function = gpus(4, 2, kind=AxisType.Explicit if mode == "explicit" else AxisType.Auto), STEPS[step]
+    if mode == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=tuple(P(*arg[2:]) for arg in SPLIT), out_specs=P())
+    compiled = compile_step(function, mesh, *SPLIT)
+    assert launches(compiled) >= 2
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_cal_aux_loss_on_eight_gpus(kind):
+    args = ((2**16, 128), jnp.float32, "data"), ((2**16, 128), jnp.int32, "data")
+    compiled = compile_step(lambda p, a: cal_aux_loss(p, a, None, None, 128, False, 8)[0], gpus(8, kind=kind), *args)
+    assert launches(compiled) == 2 and "all-gather" not in compiled.as_text()
+
+
+def test_an_a100_gets_jnp():
+    mesh, args = gpus(1, target=H100.replace("major: 9", "major: 8").replace("H100", "A100")), [a[:2] for a in SPLIT]
+    assert launches(compile_step(STEPS["batch"], mesh, *args)) == 0
+    with pytest.raises(ValueError, match="compiled for NVIDIA A100"):
+        compile_step(lambda x, mask: balance(x, mask, layer_axis=0, implementation="pallas"), mesh, *args)

@@ -1,0 +1,275 @@
+"""The balance loss and the z-loss on one device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from moe import reference
+from moe.reference import assert_close, coin, each_implementation, normal
+from support import matmuls
+
+import jaxloss
+from jaxloss.moe import load_balancing_loss, router_z_loss
+
+A, B = np.log([[0.9, 0.1], [0.1, 0.9]]).astype(np.float32)
+LOGITS, MASK = normal(2, 4, 9, 12), coin(4, 9) & (np.arange(4) != 2)[:, None]  # row 2 is all padding
+
+
+def evaluate(loss, logits, **options):
+    def value(logits):
+        term = loss(logits, **options)
+        return term.compute(), term
+
+    (value, term), gradient = jax.jit(jax.value_and_grad(value, has_aux=True))(logits)
+    return value, gradient, term
+
+
+def check(found, expected):
+    assert_close(found[0], expected[0])
+    assert_close(found[1], expected[1])
+    if len(expected) > 2:
+        np.testing.assert_array_equal(found[2].expert_counts, expected[2], strict=True)
+
+
+def test_padding_is_left_out():
+    value, gradient, _ = evaluate(load_balancing_loss, np.stack([A, B, A, A]), top_k=1, mask=[1, 1, 0, 0])
+    assert_close(value, 1.0)
+    assert not gradient[2:].any()
+
+
+def test_there_is_no_hidden_factor_of_k():
+    assert_close(load_balancing_loss(np.log([[0.4, 0.4, 0.1, 0.1], [0.1, 0.1, 0.4, 0.4]]), top_k=2).compute(), 1.0)
+
+
+def test_layers_are_not_pooled():
+    layers = [np.stack([A, A]), np.stack([B, B])]
+    assert_close(load_balancing_loss(layers, top_k=1).compute(), 1.8)
+    assert_close(load_balancing_loss(np.stack(layers), top_k=1, layer_axis=0).compute(), 1.8)
+
+
+def test_a_sigmoid_router_is_not_scored_with_a_softmax():
+    assert_close(load_balancing_loss([[0.0, -np.log(5)]], top_k=1, score="sigmoid").compute(), 1.5)
+
+
+@pytest.mark.parametrize("scope", ["batch", "sequence", "microbatch"])
+@pytest.mark.parametrize("microbatches", [1, 4])
+def test_the_weight_does_not_change_with_the_cut(scope, microbatches):
+    def loss_fn(bias, batch):
+        return 0.01 * load_balancing_loss(batch + bias, top_k=1, scope=scope)
+
+    step = jax.jit(jaxloss.value_and_grad(loss_fn, microbatches=microbatches))
+    value, gradient = step(jnp.zeros((1, 1, 2)), np.tile(A, (4, 2, 1)))
+    assert_close(value, 0.018)
+    assert_close(gradient, [[[0.0018, -0.0018]]])
+
+
+@pytest.mark.parametrize(("scope", "expected"), [("batch", 1.0), ("microbatch", 1.8)])
+def test_balance_over_the_batch_or_each_microbatch(scope, expected):
+    first, second = (load_balancing_loss(np.stack([x, x]), top_k=1, scope=scope) for x in (A, B))
+    assert_close(first.merge(second).compute(), expected)
+    np.testing.assert_array_equal(first.merge(second).expert_counts, [[2, 2]])
+
+
+@each_implementation
+@pytest.mark.parametrize(("scope", "score"), [("batch", "softmax"), ("sequence", "sigmoid"), ("microbatch", "sigmoid")])
+def test_each_scope_matches_float64(implementation, scope, score):
+    logits = np.where(MASK[..., None], LOGITS, np.nan)
+    options = {"top_k": 3, "mask": MASK, "score": score, "scope": scope, "implementation": implementation}
+    found = evaluate(load_balancing_loss, logits, layer_axis=0, **options)
+    function = reference.sequence_balance if scope == "sequence" else reference.balance
+    check(found, reference.layered(function, LOGITS, 3, MASK, score))
+    assert found[2].count == (3 if scope == "sequence" else MASK.sum())
+
+
+@each_implementation
+def test_z_loss_matches_float64(implementation):
+    logits = np.where(MASK[..., None], LOGITS, np.inf)
+    found = evaluate(router_z_loss, list(logits), mask=MASK, implementation=implementation)
+    check(found, reference.layered(reference.z_loss, LOGITS, MASK))
+
+
+def test_layers_may_lie_along_any_axis():
+    value, gradient, term = evaluate(load_balancing_loss, np.moveaxis(LOGITS, 0, 2), top_k=2, mask=MASK, layer_axis=-2)
+    check((value, np.moveaxis(gradient, 2, 0), term), reference.layered(reference.balance, LOGITS, 2, MASK))
+
+
+def test_layers_may_differ_in_dtype():
+    layers = [LOGITS[0].astype(jnp.bfloat16), LOGITS[1]]
+    value = load_balancing_loss(layers, top_k=2).compute()
+    assert value.dtype == np.float32
+    assert_close(value, np.mean([reference.balance(layer, 2)[0] for layer in layers]))
+
+
+def test_many_16_bit_tokens_are_summed_accurately():
+    logits, mask = normal(70_001, 40, dtype=np.float16), coin(70_001)
+    value, gradient, counts = reference.balance(logits, 4, mask)
+    check(evaluate(load_balancing_loss, logits, top_k=4, mask=mask), (value, gradient, counts[None]))
+
+
+def test_microbatches_are_weighted_by_their_tokens():
+    pieces = [(LOGITS[0, rows], MASK[rows]) for rows in (slice(0, 1), slice(1, 4))]
+    first, second = (load_balancing_loss(x, top_k=2, mask=mask, scope="microbatch") for x, mask in pieces)
+    expected = sum(reference.balance(x, 2, mask)[0] * mask.sum() for x, mask in pieces) / MASK.sum()
+    assert_close(first.merge(second).compute(), expected)
+
+
+@each_implementation
+def test_expert_indices_replace_the_top_k(implementation):
+    indices = reference.top_k(normal(*LOGITS.shape, seed=5), 2)
+    given = list(np.where(MASK[..., None], indices, 99).astype(np.uint8))
+    options = {"top_k": 2, "mask": MASK, "expert_indices": given, "implementation": implementation}
+    layers = [reference.balance(x, 2, MASK, indices=chosen) for x, chosen in zip(LOGITS, indices, strict=True)]
+    values, gradients, counts = map(np.array, zip(*layers, strict=True))
+    check(evaluate(load_balancing_loss, list(LOGITS), **options), (values.mean(), gradients / 2, counts))
+
+
+@pytest.mark.parametrize("scope", ["batch", "sequence"])
+def test_bad_traced_indices_and_masks_give_nan(scope):
+    @jax.jit
+    @jax.value_and_grad
+    def loss(logits, indices, mask):
+        return load_balancing_loss(logits, top_k=1, mask=mask, expert_indices=indices, scope=scope).compute()
+
+    def run(index, real):
+        return loss(np.stack([A, B])[None], np.array([[[0], [index]]]), np.array([[1, real]], np.float32))
+
+    assert_close(run(-1, 0)[0], 1.8)
+    for value, gradient in (run(2, 1), run(-1, 1), run(1, 0.5), run(1, -1)):
+        assert np.isnan(value) and np.isnan(gradient[0, 0]).all()
+
+
+def test_x64_keeps_dtypes_and_wide_indices_do_not_wrap():
+    with jax.enable_x64():
+        logits = LOGITS[0].astype(np.float64)
+        value, gradient, _ = evaluate(load_balancing_loss, logits, top_k=2, mask=MASK, scope="sequence")
+        assert_close(gradient, reference.sequence_balance(logits, 2, MASK)[1], 1e-13)
+        assert value.dtype == np.float64
+        assert router_z_loss(LOGITS[0], mask=MASK.astype(int)).compute().dtype == np.float32
+        loss = jax.jit(lambda indices: load_balancing_loss(A[None], top_k=1, expert_indices=indices).compute())
+        assert np.isnan(loss(np.array([[2**32]])))
+
+
+@each_implementation
+def test_a_real_nan_is_not_hidden(implementation):
+    logits = np.stack([A, [np.nan, 0]]).astype(np.float32)
+    assert np.isnan(load_balancing_loss(logits, top_k=1, implementation=implementation).compute())
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (2, 3)])
+def test_nothing_to_count_gives_zero(shape):
+    logits, mask = np.full((*shape, 4), np.nan, np.float32), np.zeros(shape, bool)
+    for loss, options in (load_balancing_loss, {"top_k": 2, "scope": "sequence"}), (router_z_loss, {}):
+        value, gradient, term = evaluate(loss, logits, mask=mask, **options)
+        assert value == 0 and not gradient.any() and term.count == 0
+
+
+def test_expert_counts_do_not_wrap():
+    term = load_balancing_loss(np.stack([A, A, B]), top_k=1)
+    for _ in range(32):
+        term = term.merge(term)
+    np.testing.assert_array_equal(term.expert_counts, [[2**33, 2**32]])
+    assert_close(term.compute(), reference.balance(np.stack([A, A, B]), 1)[0])
+
+
+@each_implementation
+def test_under_vmap_checkpoint_and_scan(implementation):
+    @jax.checkpoint
+    def loss(logits):
+        return load_balancing_loss(logits, top_k=2, mask=MASK, implementation=implementation).compute()
+
+    def total(logits):
+        return jax.lax.map(loss, logits).mean() + jax.vmap(loss, 1)(logits.swapaxes(0, 1)).mean()
+
+    value, gradient, _ = reference.layered(reference.balance, LOGITS, 2, MASK)
+    check(jax.jit(jax.value_and_grad(total))(LOGITS), (2 * value, 2 * gradient))
+
+
+def test_vmap_over_the_mask_alone():
+    masks = np.stack([MASK, ~MASK])
+    gradient = jax.grad(lambda x, mask: load_balancing_loss(x, top_k=2, mask=mask).compute())
+    found = jax.jit(jax.vmap(gradient, (None, 0)))(LOGITS[0], masks)
+    assert_close(found, [reference.balance(LOGITS[0], 2, mask)[1] for mask in masks])
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_forward_mode_and_second_derivatives(score):
+    clean, direction, step = LOGITS[0].astype(np.float64), normal(4, 9, 12, seed=6), 1e-7
+    clean[..., 0] = -np.inf
+
+    def loss(x):
+        balance = load_balancing_loss(x, top_k=2, mask=MASK, score=score)
+        return balance.compute() + 0.1 * router_z_loss(x, mask=MASK).compute()
+
+    def gradient(x):
+        return reference.balance(x, 2, MASK, score)[1] + 0.1 * reference.z_loss(x, MASK)[1]
+
+    @jax.jit
+    def derivatives(x):
+        over_forward = jax.grad(lambda x: jax.jvp(loss, (x,), (direction,))[1])(x)
+        over_reverse = jax.grad(lambda x: jnp.vdot(jax.grad(loss)(x), direction))(x)
+        return jax.jacfwd(loss)(x), over_forward, over_reverse, jax.jvp(jax.grad(loss), (x,), (direction,))[1]
+
+    first, *seconds = derivatives(np.where(MASK[..., None], clean, np.nan).astype(np.float32))
+    assert_close(first, gradient(clean))
+    for second in seconds:
+        shift = step * direction.astype(np.float64)
+        assert_close(second, (gradient(clean + shift) - gradient(clean - shift)) / (2 * step))
+
+
+def test_works_without_jit():
+    with jax.disable_jit():
+        assert_close(load_balancing_loss(np.stack([A, A]), top_k=1).compute(), 1.8)
+
+
+@pytest.mark.parametrize(("scope", "expected"), [("batch", 3), ("sequence", 2), ("microbatch", 2)])
+def test_only_the_batch_scope_runs_the_model_in_the_first_sweep(scope, expected):
+    def loss_fn(w, batch):
+        return load_balancing_loss(batch[0] @ w, top_k=2, mask=batch[1], scope=scope)
+
+    step = jax.jit(jaxloss.value_and_grad(loss_fn, microbatches=2))
+    assert matmuls(step.lower(normal(12, 6), (LOGITS[0], MASK))) == expected
+
+
+X = np.zeros((2, 3, 4), np.float32)
+INDICES = np.zeros((2, 3, 2), int)
+
+
+@pytest.mark.parametrize(
+    ("logits", "options", "message"),
+    [
+        ([], {}, "router_logits is an empty list"),
+        (None, {}, "router_logits is a NoneType"),
+        ({"layer": X}, {}, "router_logits is a dict"),
+        ([X, None], {}, r"router_logits\[1\] is a NoneType"),
+        ([X, X[:1]], {}, r"router_logits\[1\] has shape \(1, 3, 4\)"),
+        (X.astype(int), {}, "router_logits has dtype int"),
+        (X[0, 0], {}, r"router_logits has shape \(4,\)"),
+        (X[..., :0], {}, "at least one expert"),
+        (X[None], {}, "pass layer_axis"),
+        ([X[None]], {}, r"router_logits\[0\] has shape \(1, 2, 3, 4\)"),
+        ([X], {"layer_axis": 0}, "layer_axis is 0, but must be None"),
+        (X, {"layer_axis": -1}, "layer_axis is -1"),
+        (X, {"layer_axis": 2}, "layer_axis is 2"),
+        (X[0], {"layer_axis": 0}, "when layer_axis is given"),
+        (X[:0], {"layer_axis": 0}, "at least one layer"),
+        (X, {"top_k": 5}, "top_k is 5, but must be at most the 4 experts"),
+        (X, {"top_k": 0}, "top_k is 0"),
+        (X, {"top_k": 2.0}, "top_k is 2.0"),
+        (X, {"mask": np.ones(6, bool)}, r"mask has shape \(6,\), but must have shape \(2, 3\)"),
+        (X, {"mask": np.full((2, 3), -np.inf)}, "mask holds -inf"),
+        (X, {"mask": np.full((2, 3), 2)}, "mask holds 2"),
+        (X, {"score": "relu"}, "score is 'relu', but must be one of 'softmax', 'sigmoid'"),
+        (X, {"scope": "global"}, "scope is 'global'"),
+        (X[0], {"scope": "sequence"}, r"needs them as \[batch, length\]"),
+        (X, {"implementation": "triton"}, "implementation is 'triton'"),
+        (X, {"sequence_axis_name": "x"}, "sequence_axis_name names 'x'"),
+        (X, {"expert_indices": INDICES[..., :1]}, r"expert_indices has shape \(2, 3, 1\)"),
+        (X, {"expert_indices": INDICES * 1.0}, "expert_indices has dtype float"),
+        (X, {"expert_indices": INDICES + 4}, "expert_indices holds 4"),
+        (X, {"expert_indices": INDICES - 1}, "expert_indices holds -1"),
+        ([X, X], {"expert_indices": INDICES}, "expert_indices holds 1 layer"),
+    ],
+)
+def test_misuse_names_the_argument(logits, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        load_balancing_loss(logits, **{"top_k": 2} | options)
