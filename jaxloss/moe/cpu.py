@@ -62,7 +62,7 @@ class _Chunks(NamedTuple):
     @classmethod
     def of(cls, logits: jax.Array) -> Self:
         groups, tokens, experts = logits.shape
-        rows = max(min(max(logits.size // 16, _SMALLEST_CHUNK), _LARGEST_CHUNK) // experts, 1)
+        rows = max(min(max(logits.size // 4, _SMALLEST_CHUNK), _LARGEST_CHUNK) // experts, 1)
         grid = -(-groups // max(rows // tokens, 1)), -(-tokens // rows)
         return cls((groups, tokens), (-(-groups // grid[0]), -(-tokens // grid[1])), grid)
 

@@ -48,7 +48,9 @@ def choose(implementation: Implementation, target: Target, request: Request | No
         return "plain"
     if implementation is None and generation in (9, 10) and _served(request, x, groups):
         return "pallas"
-    return "cpu" if target.platform == "cpu" and x.size > _FEW_LOGITS else "plain"
+    # Without probabilities there is one number per token, which XLA fuses into a single pass by itself.
+    chunked = target.platform == "cpu" and request is not None and request.score and x.size > _FEW_LOGITS
+    return "cpu" if chunked else "plain"
 
 
 def _gpu_generation(target: Target) -> int:
@@ -89,6 +91,5 @@ def on_each_shard(local: Callable[..., Any], args: tuple[Any, ...], result: Any,
         return [x.reshape(*shape[: like.ndim - 1], x.shape[-1]) for x, like in outputs]
 
     in_dims, out_dims = ([(*token_dims(x.ndim - 1), None) for x in side] for side in (leaves, results))
-    return jax.tree.unflatten(
-        result_tree, on_shards(flattened, leaves, in_dims=in_dims, out_dims=out_dims, opaque=opaque)
-    )
+    outputs = on_shards(flattened, leaves, in_dims=in_dims, out_dims=out_dims, opaque=opaque)
+    return jax.tree.unflatten(result_tree, outputs)

@@ -23,7 +23,11 @@ def statistics(request: Request, tokens: Tokens, *, groups: int, experts: formul
 def gradient(request: Request, tokens: Tokens, cotangent: Statistics, *, groups: int) -> jax.Array:
     logits, mask, _ = tokens
     cotangent = jax.tree.map(lambda d: jnp.expand_dims(d, range(groups, logits.ndim - 1)), cotangent)
-    return masked(formulas.gradient(request, logits, cotangent, _LAST_AXIS).astype(logits.dtype), mask)
+    result = formulas.gradient(request, logits, cotangent, _LAST_AXIS).astype(logits.dtype)
+    if mask is None or result.dtype.itemsize >= 4:
+        return masked(result, mask)
+    # As floats, XLA's CPU backend would hold the whole result in float32 to mask it.
+    return masked(result.view(f"uint{8 * result.dtype.itemsize}"), mask).view(result.dtype)
 
 
 def column_sums(rows: jax.Array, *, groups: int) -> jax.Array:

@@ -58,6 +58,7 @@ def _traced_in(context: Any, operation: Operation, tree: Any, groups: int, *type
 
 
 def _trace(*key: Any) -> tuple[list[Any], Any]:
+    """The types and the structure of an operation's result."""
     return _traced_in(jax.sharding.get_abstract_mesh(), *key)
 
 

@@ -32,7 +32,7 @@ def _aligned(tokens: Tokens) -> Tokens:
 
 @dataclasses.dataclass(frozen=True)
 class _Dispatched(Operation):
-    """The function of this name in `plain`, `cpu` or `kernels`."""
+    """The function of this name in `plain`, `kernels` or, where it improves on `plain`, `cpu`."""
 
     function: Literal["statistics", "gradient", "column_sums"]
     implementation: Implementation
@@ -52,9 +52,8 @@ class _Dispatched(Operation):
 
             local = mosaic.interpreted(self._from(kernels)) if choice == "interpret" else self._from(kernels)
         result = jax.eval_shape(functools.partial(self.plain, groups=groups), *args)
-        return dispatch.on_each_shard(
-            local, args, result, groups, opaque=target.partitionable and choice != "interpret"
-        )
+        opaque = target.partitionable and choice != "interpret"  # custom_partitioning cannot hold a callback
+        return dispatch.on_each_shard(local, args, result, groups, opaque)
 
     def _from(self, module: Any) -> Any:
         function = getattr(module, self.function)
@@ -70,7 +69,11 @@ class _Forward(_Dispatched):
 
 class _Backward(_Dispatched):
     def tangent(self, args: tuple[Any, ...], tangents: tuple[Any, ...], *, groups: int) -> jax.Array:
-        return jax.jvp(lambda tokens, d: self.plain(_blanked(tokens), d, groups=groups), args, tangents)[1]
+        def backward(tokens: Tokens, cotangent: Statistics) -> jax.Array:
+            # The mask is applied here, because plain.gradient may apply it to bits, which have no derivative.
+            return plain.masked(self.plain(Tokens(_blanked(tokens).logits), cotangent, groups=groups), tokens.mask)
+
+        return jax.jvp(backward, args, tangents)[1]
 
 
 def _blanked(tokens: Tokens) -> Tokens:

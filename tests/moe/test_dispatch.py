@@ -76,7 +76,9 @@ def test_a_cpu_holds_far_less_than_the_logits():
     sharding = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
     for dtype in jnp.float32, jnp.bfloat16:
         logits = jax.ShapeDtypeStruct((2**18, 64), dtype, sharding=sharding)
-        temporaries = balance_step(top_k=6).lower(logits).compile().memory_analysis().temp_size_in_bytes
+        temporaries = (
+            balance_step(top_k=6, mask=coin(2**18)).lower(logits).compile().memory_analysis().temp_size_in_bytes
+        )
         assert temporaries < logits.size * logits.dtype.itemsize / 4
 
 

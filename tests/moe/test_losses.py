@@ -88,6 +88,12 @@ def test_z_loss_matches_float64(implementation):
     check(found, reference.layered(reference.z_loss, LOGITS, MASK))
 
 
+def test_transformers_mixtral_loss_is_top_k_times_this_one():
+    """The figures are from ``load_balancing_loss_func`` in transformers 5.27.1: one masked layer, and two pooled."""
+    assert_close(3 * load_balancing_loss(LOGITS[0], top_k=3, mask=coin(4, 9)).compute(), 4.2115679)
+    assert_close(3 * load_balancing_loss(LOGITS.reshape(-1, 12), top_k=3).compute(), 4.2241945)
+
+
 def test_layers_may_lie_along_any_axis():
     value, gradient, term = evaluate(load_balancing_loss, np.moveaxis(LOGITS, 0, 2), top_k=2, mask=MASK, layer_axis=-2)
     check((value, np.moveaxis(gradient, 2, 0), term), reference.layered(reference.balance, LOGITS, 2, MASK))
@@ -214,6 +220,19 @@ def test_forward_mode_and_second_derivatives(score):
     for second in seconds:
         shift = step * direction.astype(np.float64)
         assert_close(second, (gradient(clean + shift) - gradient(clean - shift)) / (2 * step))
+
+
+def test_second_derivative_of_masked_16_bit_logits():
+    logits, direction = LOGITS[0].astype(jnp.bfloat16), normal(4, 9, 12, dtype=jnp.bfloat16, seed=6)
+    gradient = jax.grad(lambda x: router_z_loss(x, mask=MASK).compute())
+    x, shift = logits.astype(np.float64), 1e-7 * direction.astype(np.float64)
+    expected = (reference.z_loss(x + shift, MASK)[1] - reference.z_loss(x - shift, MASK)[1]) / 2e-7
+    assert_close(jax.jvp(gradient, (logits,), (direction,))[1], expected)
+
+
+def test_8_bit_logits():
+    logits = LOGITS[0].astype(jnp.float8_e4m3fn)
+    assert_close(load_balancing_loss(logits, top_k=3, mask=MASK).compute(), reference.balance(logits, 3, MASK)[0])
 
 
 def test_works_without_jit():

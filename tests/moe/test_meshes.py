@@ -58,7 +58,7 @@ def test_sharding_that_only_a_constraint_names():
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@pytest.mark.parametrize("specs", [(P("context", None, None, "data"), P()), (P(), SPECS[1])], ids=["experts", "mask"])
+@pytest.mark.parametrize("specs", [(P("context", None, None, "data"), P()), (P(), SPECS[1]), (P(), P())])
 def test_awkward_shardings(kind, specs):
     with jax.set_mesh(mesh := make_mesh(kind, kind)):
         check(loss, mesh, specs, gathers=True)
@@ -87,6 +87,12 @@ def test_partly_manual_shard_map(kind):
         function = jax.shard_map(loss, in_specs=(P(None, "data"), P("data")), out_specs=P(), axis_names={"data"})
         # On JAX 0.10, any such shard_map gathers its arguments over the Explicit axes.
         check(function, mesh, gathers=kind == EXPLICIT and jax.__version_info__ < (0, 11))
+
+
+def test_pmap():
+    per_device = LOGITS.reshape(2, 4, 2, 128, 40).swapaxes(0, 1), MASK.reshape(4, 2, 128)
+    values = jax.pmap(functools.partial(loss, axis_name="data"), "data", devices=jax.devices("cpu")[:4])(*per_device)
+    assert_close(values, [reference.layered(reference.balance, LOGITS, 3, MASK)[0]] * 4)
 
 
 @pytest.mark.parametrize("mode", ["shard_map", "explicit", "auto"])
