@@ -70,8 +70,13 @@ def _served(request: Request | None, x: jax.Array, groups: int) -> bool:
 
 def _partly_automatic(x: jax.Array) -> bool:
     """Whether XLA will partition `x` inside a ``shard_map``, where only plain jnp keeps it from gathering."""
-    grid = jax.typeof(x).sharding.mesh
+    grid = _mesh_of(x)
     return not grid.are_all_axes_auto and any(grid.shape[axis] > 1 for axis in grid.auto_axes)
+
+
+def _mesh_of(x: jax.Array) -> Any:
+    grid = jax.typeof(x).sharding.mesh
+    return jax.sharding.get_abstract_mesh() if grid.empty else grid
 
 
 def on_each_shard(local: Callable[..., Any], args: tuple[Any, ...], result: Any, groups: int, opaque: bool) -> Any:
@@ -91,5 +96,6 @@ def on_each_shard(local: Callable[..., Any], args: tuple[Any, ...], result: Any,
         return [x.reshape(*shape[: like.ndim - 1], x.shape[-1]) for x, like in outputs]
 
     in_dims, out_dims = ([(*token_dims(x.ndim - 1), None) for x in side] for side in (leaves, results))
+    opaque = opaque and not _mesh_of(leaves[0]).are_all_axes_explicit  # then the types say how arrays are split
     outputs = on_shards(flattened, leaves, in_dims=in_dims, out_dims=out_dims, opaque=opaque)
     return jax.tree.unflatten(result_tree, outputs)

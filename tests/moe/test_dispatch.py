@@ -73,7 +73,7 @@ def test_export_with_an_abstract_mesh():
 
 
 def test_a_cpu_holds_far_less_than_the_logits():
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:1], ("data",)), jax.P())
     for dtype in jnp.float32, jnp.bfloat16:
         logits = jax.ShapeDtypeStruct((2**18, 64), dtype, sharding=sharding)
         temporaries = (
