@@ -208,7 +208,7 @@ def merge(a: Any, b: Any) -> Any:
     """
     if a is None or b is None:
         return map_terms(lambda term: term, *(("b", b) if a is None else ("a", a)))
-    left, right = (jax.tree.structure(tree, is_leaf=is_term) for tree in (a, b))
-    if left != right:
-        raise ValueError(f"a and b must hold the same terms, but a is {left} and b is {right}.")
+    shapes: list[Any] = [jax.tree.structure(tree, is_leaf=is_term) for tree in (a, b)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"a and b must hold the same terms, but a is {shapes[0]} and b is {shapes[1]}.")
     return map_terms(PartialLoss.merge, "a", a, b)

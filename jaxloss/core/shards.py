@@ -64,6 +64,12 @@ def token_dims(rank: int) -> Dims:
     return tuple(f"tokens{i}" for i in range(rank))
 
 
+def mesh_of(*arrays: jax.Array) -> jax.sharding.AbstractMesh:
+    """The mesh in the arrays' types, or else the one in scope, which may be empty."""
+    grids = (jax.typeof(array).sharding.mesh for array in arrays)
+    return next((grid for grid in grids if not grid.empty), jax.sharding.get_abstract_mesh())
+
+
 def sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
     """`array` with the Explicit sharding of `model`, as a gradient must have its input's."""
     sharding = jax.typeof(model).sharding
@@ -86,7 +92,7 @@ def _on_shards(
         shardings = [jax.typeof(arg).sharding for arg in args]
         if any(any(sharding.spec) for sharding in shardings):
             return _over_explicit_axes(whole, in_dims, out_dims, _assign(in_dims, args, shardings), args)
-        if mesh.manual_axes() or not opaque:
+        if not opaque or mesh.manual_axes() or mesh_of(*args).are_all_axes_explicit:
             return whole({}, *args)
         return _over_auto_axes(whole, in_dims, out_dims, args)
 
@@ -125,7 +131,7 @@ def _specs(all_dims: Sequence[Dims], split: Split) -> tuple[PartitionSpec, ...]:
 def _over_explicit_axes(
     whole: Callable, in_dims: Sequence[Dims], out_dims: Sequence[Dims], split: Split, args: Arrays
 ) -> Arrays:
-    grid = next(grid for arg in args if not (grid := jax.typeof(arg).sharding.mesh).empty)
+    grid = mesh_of(*args)
     in_specs = _specs(in_dims, split)
     args = tuple(jax.reshard(arg, NamedSharding(grid, spec)) for arg, spec in zip(args, in_specs, strict=True))
     return jax.shard_map(

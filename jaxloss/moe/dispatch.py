@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxloss.core.shards import on_shards, token_dims
+from jaxloss.core.shards import mesh_of, on_shards, token_dims
 from jaxloss.moe.arguments import check_option
 from jaxloss.moe.contract import Implementation, Request
 from jaxloss.moe.primitive import Target
@@ -46,7 +46,7 @@ def choose(implementation: Implementation, target: Target, request: Request | No
         return implementation
     if not target.partitionable or _partly_automatic(x):
         return "plain"
-    if implementation is None and generation in (9, 10) and _served(request, x, groups):
+    if implementation is None and generation == 9 and _served(request, x, groups):
         return "pallas"
     # Without probabilities there is one number per token, which XLA fuses into a single pass by itself.
     chunked = target.platform == "cpu" and request is not None and request.score and x.size > _FEW_LOGITS
@@ -70,13 +70,8 @@ def _served(request: Request | None, x: jax.Array, groups: int) -> bool:
 
 def _partly_automatic(x: jax.Array) -> bool:
     """Whether XLA will partition `x` inside a ``shard_map``, where only plain jnp keeps it from gathering."""
-    grid = _mesh_of(x)
+    grid = mesh_of(x)
     return not grid.are_all_axes_auto and any(grid.shape[axis] > 1 for axis in grid.auto_axes)
-
-
-def _mesh_of(x: jax.Array) -> Any:
-    grid = jax.typeof(x).sharding.mesh
-    return jax.sharding.get_abstract_mesh() if grid.empty else grid
 
 
 def on_each_shard(local: Callable[..., Any], args: tuple[Any, ...], result: Any, groups: int, opaque: bool) -> Any:
@@ -96,6 +91,5 @@ def on_each_shard(local: Callable[..., Any], args: tuple[Any, ...], result: Any,
         return [x.reshape(*shape[: like.ndim - 1], x.shape[-1]) for x, like in outputs]
 
     in_dims, out_dims = ([(*token_dims(x.ndim - 1), None) for x in side] for side in (leaves, results))
-    opaque = opaque and not _mesh_of(leaves[0]).are_all_axes_explicit  # then the types say how arrays are split
     outputs = on_shards(flattened, leaves, in_dims=in_dims, out_dims=out_dims, opaque=opaque)
     return jax.tree.unflatten(result_tree, outputs)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 
@@ -119,7 +118,8 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, operation: Operation, tr
     return [None] * len(known) + [operation.transposed(cotangent, *tree.unflatten(leaves)[:-1], groups=groups)]
 
 
-_operation_p = Primitive("router_operation")
+# The class is jax.extend.core.Primitive, but importing jax.extend imports Pallas.
+_operation_p = type(jax.lax.add_p)("router_operation")
 _operation_p.multiple_results = True
 _jitted = jax.jit(_operation_p.bind, static_argnames=("operation", "tree", "groups"))
 _operation_p.def_impl(_run_eagerly)

@@ -137,6 +137,14 @@ def test_tied_and_fully_sharded_kernel_with_a_split_sequence(kind):
 
 
 @either
+def test_replicated_input_on_an_explicit_mesh(loss):
+    mesh = make_mesh(AxisType.Explicit, data=4)
+    with jax.set_mesh(mesh):
+        result = jax.jit(jax.value_and_grad(mean_of(loss)))(*place(inputs(), mesh, P()))
+    assert_close(result, reference(*inputs()))
+
+
+@either
 def test_bad_label_is_never_scored(loss):
     def value_and_grad(label):
         return jax.value_and_grad(lambda w: loss(jnp.ones((1, 1)), w, label).compute())(jnp.ones((1, 4)))

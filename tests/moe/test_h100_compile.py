@@ -15,6 +15,7 @@ from jax import P
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+import jaxloss
 from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_z_loss
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
@@ -159,3 +160,22 @@ def test_an_a100_gets_jnp():
     assert launches(compile_step(STEPS["batch"], mesh, *args)) == 0
     with pytest.raises(ValueError, match="compiled for NVIDIA A100"):
         compile_step(lambda x, mask: balance(x, mask, layer_axis=0, implementation="pallas"), mesh, *args)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_whole_step_with_the_fused_head_gathers_nothing(kind):
+    def loss_fn(params, batch):
+        hidden, labels = batch
+        balance = load_balancing_loss(hidden @ params["router"], top_k=2)
+        return jaxloss.linear_cross_entropy(hidden, params["head"], labels), balance
+
+    mesh = gpus(8, kind=kind)
+
+    def array(shape, dtype, *spec):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P(*spec)))
+
+    params = {"router": array((256, 64), jnp.bfloat16), "head": array((256, 32_000), jnp.bfloat16)}
+    batch = array((32, 1024, 256), jnp.bfloat16, "data"), array((32, 1024), jnp.int32, "data")
+    compiled = jax.jit(jaxloss.value_and_grad(loss_fn, microbatches=2)).lower(params, batch).compile()
+    assert launches(compiled) == 3  # one to count the experts, then one each way
+    assert "all-gather" not in compiled.as_text()
