@@ -148,6 +148,9 @@ CASES = {
     ),
     "sequence_mean": Case(lambda *args: jaxloss.sequence_mean(*args).compute(), row_mean, tokens),
     "sequence_mean, packed": Case(packed, packed_mean, lambda n: [*tokens(n), segments(n)]),
+    "sequence_mean, packed, 0/1 floats": Case(
+        packed, packed_mean, lambda n: [floats(8, n), mask(n).astype(float), segments(n)]
+    ),
     "sequence_mean, packed, weights": Case(packed, packed_mean, lambda n: [floats(8, n), floats(8, n), segments(n)]),
     "value_and_grad": Case(lambda *batch: sum(STEP(1.0, batch)), accumulate, tokens),
     "cross_entropy": Case(

@@ -54,13 +54,24 @@ def document_totals(weights: jax.Array, segment_ids: jax.Array, axes: Axes) -> t
 def _document_totals(weights: jax.Array, segment_ids: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
     is_last = _following(segment_ids, 0, axes) != segment_ids
     document = jnp.cumsum(is_last, axis=-1, dtype=jnp.int32) - is_last.astype(jnp.int32)
-    totals = _group_totals(weights.astype(jnp.int32) if weights.dtype == bool else weights, document)
+    totals = _weigh_documents(weights, document)
     if axes:
         closed = jnp.concatenate([document[..., -1:] != 0, is_last[..., -1:]], axis=-1).astype(jnp.int32)
         parts, closed = lax.all_gather((_edge_parts(totals, document), closed), axes, axis=weights.ndim - 1, tiled=True)
         edges = _group_totals(parts, jnp.cumsum(closed, axis=-1) - closed)
         totals = _with_edges(totals, document, lax.dynamic_slice_in_dim(edges, 2 * lax.axis_index(axes), 2, axis=-1))
     return totals, is_last
+
+
+def _weigh_documents(weights: jax.Array, document: jax.Array) -> jax.Array:
+    def count() -> jax.Array:
+        return _group_totals(weights.astype(jnp.int32), document)
+
+    if weights.dtype == bool:
+        return count()
+    # Masks often come as floats or integers, and counting is several times faster than adding floats.
+    is_mask = jnp.all((weights == 0) | (weights == 1))
+    return lax.cond(is_mask, lambda: count().astype(weights.dtype), lambda: _group_totals(weights, document))
 
 
 def _group_totals(values: jax.Array, groups: jax.Array) -> jax.Array:

@@ -78,7 +78,8 @@ def packed_rows(seed, weighted):
     ids[np.arange(16) >= rng.integers(6, 24, (8, 1))] = 0
     mask = rng.random((8, 16)) < 0.7
     mask[3] = False
-    return rng.normal(3, 1, (8, 16)).astype(np.float32), mask * rng.random((8, 16)) if weighted else mask, ids
+    weights = mask * np.where(np.arange(16) < 2 * seed, rng.random((8, 16)), 1)  # some shards hold only 0 and 1
+    return rng.normal(3, 1, (8, 16)).astype(np.float32), weights if weighted else mask, ids
 
 
 def document_mean(values, mask, ids):
