@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
@@ -113,4 +114,7 @@ def settle(update: Callable[[Tree], Tree], tree: Tree) -> Tree:
 def one_copy(copies: jax.Array, like: jax.Array) -> jax.Array:
     """`copies`, typed as varying over no more axes than `like`. Its values must be equal along the others."""
     axes = without(varying_axes(copies), varying_axes(like))
-    return lax.pmax(copies, axes) if axes else copies
+    if not axes:
+        return copies
+    # A sum, because pmax may lose a NaN.
+    return lax.psum(jnp.where(is_first(axes), copies, jnp.zeros_like(copies)), axes).astype(copies.dtype)

@@ -6,7 +6,7 @@ import pytest
 import toy
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from support import assert_close, in_float64, make_mesh
+from support import assert_close, in_float64, instructions, make_mesh, sharded
 
 import jaxloss
 
@@ -146,3 +146,24 @@ def test_sown_values_are_captured_or_refused():
         jaxloss.value_and_grad(left_behind)(Sowing(), jnp.ones(2))
     with pytest.raises(ValueError, match="selects none"):
         jaxloss.value_and_grad(captured, wrt=nnx.LoRAParam)(Sowing(), jnp.ones(2))
+
+
+class Wide(nnx.Module):
+    def __init__(self, rngs):
+        self.linear = nnx.LoRALinear(512, 512, lora_rank=2, rngs=rngs)
+
+    def __call__(self, x):
+        return nnx.remat(lambda linear, x: jnp.tanh(linear(x)))(self.linear, x)
+
+
+def test_variables_that_are_only_handed_on_cost_nothing():
+    step = jaxloss.value_and_grad(lambda model, x: jaxloss.masked_mean(model(x)), microbatches=2, wrt=nnx.LoRAParam)
+
+    def with_state(model, x):
+        return step(model, x), nnx.state(model, nnx.LoRAParam)
+
+    run = sharded(with_state, make_mesh(data=4), (P(), P("data")))
+    compiled = run.lower(Wide(nnx.Rngs(0)), jnp.ones((8, 512))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 512 * 512 * 4 / 8  # no copy of the frozen kernel
+    assert max(size for size, _ in instructions(compiled, "all-reduce")) == 512 * 2
+    assert len(instructions(compiled, "while")) <= 2

@@ -55,9 +55,10 @@ def test_aux_terms_are_merged_and_other_leaves_stacked(microbatches):
 
 
 def test_aux_of_parameters_alone_stays_replicated():
-    step = jaxloss.value_and_grad(lambda w, x: (mean_loss(w, x), (w**2, w > 0)), has_aux=True)
-    (_, (square, positive)), _ = sharded(step, make_mesh(data=2), (P(), P("data")))(3.0, U)
+    step = jaxloss.value_and_grad(lambda w, x: (mean_loss(w, x), (w**2, w > 0, jnp.log(-w))), has_aux=True)
+    (_, (square, positive, undefined)), _ = sharded(step, make_mesh(data=2), (P(), P("data")))(3.0, U)
     assert (square.tolist(), positive.tolist()) == ([9], [True])
+    assert np.isnan(undefined)
 
 
 def test_under_vmap_and_grad():
