@@ -8,7 +8,6 @@ import functools
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from tabulate import tabulate
-from timing import machine, race
+from timing import build_seconds, machine, race
 
 import jaxloss
 
@@ -190,13 +189,6 @@ CASES = {
 }
 
 
-def build_seconds(function, inputs):
-    jax.clear_caches()
-    start = time.perf_counter()
-    jax.jit(function).lower(*inputs).compile()
-    return time.perf_counter() - start
-
-
 def measure(case, length, mesh):
     """For each interface, jaxloss's seconds and the baseline's."""
     inputs = case.inputs(length)
@@ -238,7 +230,7 @@ def main():
         if only in name:
             sizes = [measure(case, length, mesh) for length in case.lengths]
             inputs, pair = case.inputs(case.lengths[-1]), (case.ours, functools.partial(case.baseline, lambda x: x))
-            ours, base = np.median([[build_seconds(f, inputs) for f in pair] for _ in range(3)], axis=0)
+            ours, base = np.median([[sum(build_seconds(f, inputs)) for f in pair] for _ in range(3)], axis=0)
             cells = [cell(size[way] for size in sizes) if way in sizes[0] else "" for way in ways]
             rows.append([f"`{name}`", *cells, f"{1e3 * ours:.0f} / {1e3 * base:.0f}"])
     print(machine())

@@ -1,7 +1,6 @@
 """A step through `value_and_grad` beside a hand-written scan and optax's accumulators, and what exact balance costs."""
 
 import functools
-import time
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 import optax
 from jax import lax
 from tabulate import tabulate
-from timing import machine, race, temporary_mib
+from timing import build_seconds, machine, race, temporary_mib
 
 import jaxloss
 
@@ -127,15 +126,6 @@ def compare(steps, inputs, pieces):
         )
 
 
-def build_seconds(step, inputs):
-    jax.clear_caches()
-    start = time.perf_counter()
-    lowered = jax.jit(functools.partial(step, pieces=4)).lower(*inputs)
-    traced = time.perf_counter()
-    lowered.compile()
-    return traced - start, time.perf_counter() - traced
-
-
 def main():
     show = functools.partial(tabulate, tablefmt="github", floatfmt=".3g")
     print(machine())
@@ -155,7 +145,8 @@ def main():
     print(show(rows, ["balance scope", "ms", "÷ microbatch", "MiB"]), "\n")
 
     inputs, names = make_inputs(24, 64, 16, 32), ["hand-written scan", "jaxloss"]
-    times = np.median([[build_seconds(STEPS[name], inputs) for name in names] for _ in range(5)], axis=0)
+    steps = [functools.partial(STEPS[name], pieces=4) for name in names]
+    times = np.median([[build_seconds(step, inputs) for step in steps] for _ in range(5)], axis=0)
     rows = [[name, *t, t.sum() / times[0].sum()] for name, t in zip(names, times, strict=True)]
     print(show(rows, ["24 layers", "trace and lower, s", "compile, s", "total ÷ scan"]))
 

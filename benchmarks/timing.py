@@ -3,7 +3,7 @@
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
@@ -31,6 +31,16 @@ def _time(call: Callable[[], object], repeats: int) -> float:
         result = call()
     jax.block_until_ready(result)
     return (time.perf_counter() - start) / repeats
+
+
+def build_seconds(function: Callable[..., object], inputs: Sequence[object]) -> tuple[float, float]:
+    """Seconds to trace and lower `function`, and to compile it, with nothing cached."""
+    jax.clear_caches()
+    start = time.perf_counter()
+    lowered = jax.jit(function).lower(*inputs)
+    traced = time.perf_counter()
+    lowered.compile()
+    return traced - start, time.perf_counter() - traced
 
 
 def temporary_mib(compiled: jax.stages.Compiled) -> float:

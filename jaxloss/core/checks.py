@@ -85,7 +85,7 @@ def concrete(array: jax.Array) -> np.ndarray | None:
     return np.asarray(array) if readable else None
 
 
-def wide(dtype: DTypeLike) -> np.dtype:
-    """The dtype that values of `dtype` are summed in: float32, unless they are wider floats already."""
-    dtype = np.dtype(dtype)
-    return dtype if dtype.kind in "fc" and dtype.itemsize >= 4 else np.dtype(np.float32)
+def wide(*dtypes: DTypeLike) -> np.dtype:
+    """The dtype that values of `dtypes` are summed in: float32, or the widest of their floats if that is wider."""
+    floats = (np.dtype(dtype) for dtype in dtypes if np.dtype(dtype).kind in "fc")
+    return max((np.dtype(np.float32), *floats), key=lambda dtype: dtype.itemsize)

@@ -24,14 +24,14 @@ class Head(NamedTuple):
 def compute_dtype(head: Head) -> jnp.dtype:
     """The dtype of the matmuls' operands."""
     a, b = head.hidden.dtype, head.kernel.dtype
-    return a if a == b else max(wide(a), wide(b), key=lambda dtype: dtype.itemsize)
+    return a if a == b else wide(a, b)
 
 
 def default_chunk_size(tokens: int, vocab_size: int) -> int:
     """Equal chunks of about ``6·√tokens``, or of a 24th of the tokens where that is more.
 
     Every chunk reads the kernel and rewrites its gradient, while the last one is half wasted on average: the square
-    root balances the two. A 24th keeps memory below a tenth of the full logits', and 2²⁸ logits fill any device.
+    root balances the two. A 24th keeps the chunk's buffers below a tenth of optax's, and 2²⁸ logits take 1 GiB.
     """
     limit = min(max(6 * math.isqrt(tokens), tokens // 24), 2**28 // vocab_size)
     chunks = math.ceil(tokens / max(limit, 256))

@@ -194,7 +194,7 @@ def _gather(
 
     # The layers of a list are read where they lie: stacking them would copy every logit.
     each = [of_stack(*pair) for pair in zip(logits, choices or [None] * len(logits), strict=True)]
-    dtype = max((wide(stack.dtype) for stack in logits), key=lambda dtype: dtype.itemsize)
+    dtype = wide(*(stack.dtype for stack in logits))
     valid = True if mask is None or mask.dtype == bool else jnp.all((mask == 0) | (mask == 1))
 
     def join(*parts: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ def column_sums(rows: jax.Array, implementation: Implementation) -> jax.Array:
 
 def _aligned(tokens: Tokens) -> Tokens:
     """`tokens`, with all arrays split over devices as the logits are, and whole along the experts."""
-    tokens = mesh.vary(tokens, mesh.varying_axes(tokens))
+    tokens = mesh.vary_alike(tokens)
     if not (split := [s for x in jax.tree.leaves(tokens) if any((s := jax.typeof(x).sharding).spec)]):
         return tokens
     return jax.reshard(tokens, split[0].update(spec=jax.P(*split[0].spec[: tokens.logits.ndim - 1], None)))

@@ -136,7 +136,7 @@ def _counts_only(term: PartialLoss) -> PartialLoss:
 
 def _sum_of_shares(terms: Terms, whole: Terms) -> jax.Array:
     shares = [term.share_of(whole[name]) for name, term in terms.items()]
-    dtype = max((share.dtype for share in shares), key=lambda dtype: dtype.itemsize)
+    dtype = wide(*(share.dtype for share in shares))
     return functools.reduce(operator.add, (share.astype(dtype) for share in shares))
 
 
