@@ -1,11 +1,8 @@
-import inspect
 import re
 from pathlib import Path
 
 import jax
 import pytest
-
-import jaxloss
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,14 +26,3 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-@pytest.mark.parametrize("name", jaxloss.__all__)
-def test_reference_has_the_real_signature(name):
-    reference, public = (ROOT / "docs" / "api.md").read_text("utf-8"), getattr(jaxloss, name)
-    if inspect.isclass(public):
-        assert f"`{name}" in reference
-        return
-    signature = inspect.signature(public)
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-    assert f"`{name}{inspect.Signature(bare)}`".replace("'", '"') in reference

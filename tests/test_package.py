@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "jaxloss"
+BELOW = {"core": [], "ops": ["core"], "step": ["core"], "lm": ["core", "ops"], "moe": ["core", "ops"], "mfu": []}
 
 
 def test_import_is_light():
@@ -22,8 +23,8 @@ print([name for name in set(sys.modules) - before if any(word in name for word i
     ]
 
 
-@pytest.mark.parametrize("part", ["core", "step", "lm", "moe", "mfu"])
+@pytest.mark.parametrize("part", BELOW)
 def test_imports_point_one_way(part):
     sources = "".join(path.read_text("utf-8") for path in (PACKAGE / part).rglob("*.py"))
     imported = set(re.findall(r"^\s*from jaxloss\.(\w+)", sources, re.MULTILINE))
-    assert imported <= ({part} if part == "mfu" else {part, "core"})
+    assert imported <= {part, *BELOW[part]}

@@ -54,10 +54,10 @@ def as_int(name: str, value: Any, *, minimum: int | None = None) -> int:
 
 
 def as_scalar(name: str, value: Any) -> jax.Array:
-    """`value`, traced or not, as a 0-d array of `wide` floats."""
+    """`value`, traced or not, as a 0-d array of float32 or wider."""
     scalar = as_array(name, float(value) if isinstance(value, numbers.Integral) else value)
     check_shape(name, scalar, (), "a scalar")
-    return scalar.astype(wide(scalar.dtype))
+    return scalar.astype(accumulation_dtype(scalar.dtype))
 
 
 def as_weights(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
@@ -85,7 +85,14 @@ def concrete(array: jax.Array) -> np.ndarray | None:
     return np.asarray(array) if readable else None
 
 
-def wide(*dtypes: DTypeLike) -> np.dtype:
+def accumulation_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype that values of `dtypes` are summed in: float32, or the widest of their floats if that is wider."""
     floats = (np.dtype(dtype) for dtype in dtypes if np.dtype(dtype).kind in "fc")
     return max((np.dtype(np.float32), *floats), key=lambda dtype: dtype.itemsize)
+
+
+def nan_unless(valid: jax.Array | bool, dtype: DTypeLike) -> jax.Array:
+    """A factor of 1, or NaN where a traced argument turns out to be invalid, which spoils a loss and its gradient."""
+    # Selecting from a NaN constant would trip jax_debug_nans on valid input.
+    one_or_zero = jnp.asarray(valid, dtype)
+    return one_or_zero / one_or_zero

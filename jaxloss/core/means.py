@@ -1,6 +1,5 @@
 """Means over tokens, over sequences, and of terms that are the same in every piece."""
 
-import functools
 import numbers
 from typing import Any
 
@@ -10,10 +9,17 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_array, as_scalar, as_weights, check_shape, concrete, sanitize_weights, wide
-from jaxloss.core.mesh import Axes, AxisName, Tree
+from jaxloss.core.checks import (
+    accumulation_dtype,
+    as_array,
+    as_scalar,
+    as_weights,
+    check_shape,
+    concrete,
+    sanitize_weights,
+)
+from jaxloss.core.mesh import Axes, Tree
 from jaxloss.core.partial_loss import PartialLoss
-from jaxloss.core.segments import document_totals
 
 
 def divide(total: jax.Array, count: jax.Array) -> jax.Array:
@@ -65,54 +71,15 @@ def masked_mean(values: ArrayLike, mask: ArrayLike | None = None) -> PartialLoss
     >>> print(masked_mean([1.0, 3.0, float("nan")], [True, True, False]).compute())
     2.0
     """
-    return _masked_mean(*_values_and_weights(values, mask))
+    return _masked_mean(*as_values_and_weights(values, mask))
 
 
 @jax.jit
 def _masked_mean(values: jax.Array, weights: jax.Array | None) -> Mean:
     if weights is None:
-        return Mean.of(total=values.sum(dtype=wide(values.dtype)), weight=values.size)
-    weighted, weights = _weigh(values, weights)
+        return Mean.of(total=values.sum(dtype=accumulation_dtype(values.dtype)), weight=values.size)
+    weighted, weights = weigh(values, weights)
     return Mean.of(total=weighted.sum(), weight=total_weight(weights))
-
-
-def sequence_mean(
-    values: ArrayLike,
-    mask: ArrayLike | None = None,
-    *,
-    segment_ids: ArrayLike | None = None,
-    sequence_axis_name: AxisName = None,
-) -> PartialLoss:
-    """The mean, over non-empty sequences, of each one's token mean.
-
-    Args:
-      values: ``[..., length]``.
-      mask: booleans or non-negative weights of the same shape. Weights act within a sequence.
-      segment_ids: integers of the same shape, for packed rows. Each run of one id is a sequence; 0 is padding.
-      sequence_axis_name: the ``shard_map`` axis that splits ``length`` into contiguous blocks.
-
-    >>> print(sequence_mean([4.0, 1.0, 1.0], segment_ids=[1, 2, 2]).compute())
-    2.5
-    """
-    values, weights = _values_and_weights(values, mask)
-    if segment_ids is not None:
-        segment_ids = as_array("segment_ids", segment_ids, "integer")
-        check_shape("segment_ids", segment_ids, values.shape, "one entry per token")
-    axes = mesh.named_axes(sequence_axis_name, "sequence_axis_name")
-    return _sequence_mean(values, weights, segment_ids, axes).replicated_over(axes)
-
-
-@functools.partial(jax.jit, static_argnames="axes")
-def _sequence_mean(values: jax.Array, weights: jax.Array | None, segment_ids: jax.Array | None, axes: Axes) -> Mean:
-    weights = jnp.ones_like(values, bool) if weights is None else weights
-    if segment_ids is None:
-        weighted, weights = _weigh(values, weights)
-        totals, lengths = mesh.psum((weighted.sum(-1), weights.sum(-1, dtype=weighted.dtype)), axes)
-        return Mean.of(total=divide(totals, lengths).sum(), weight=total_weight(lengths != 0))
-    weighted, weights = _weigh(values, jnp.where(segment_ids != 0, weights, jnp.zeros_like(weights)))
-    lengths, ends = document_totals(weights, segment_ids, axes)
-    lengths = lengths.astype(weighted.dtype)
-    return mesh.psum(Mean.of(total=divide(weighted, lengths).sum(), weight=total_weight(ends & (lengths != 0))), axes)
 
 
 def regularizer(value: ArrayLike) -> PartialLoss:
@@ -157,7 +124,7 @@ def mean_global_loss(
 
 @jax.jit
 def _mean_global_loss(loss: jax.Array, *counts: ArrayLike) -> jax.Array:
-    dtype = wide(loss.dtype)
+    dtype = accumulation_dtype(loss.dtype)
     tokens, total, pieces = (lax.stop_gradient(jnp.asarray(count, dtype)) for count in counts)
     scale = jnp.where(total <= 0, 1, divide(tokens, total) * pieces)
     scale = jnp.where((tokens >= 0) & (pieces > 0), scale, jnp.nan)
@@ -177,7 +144,7 @@ def _known(count: float | jax.Array) -> Any:
     return count if isinstance(count, float) else concrete(count)
 
 
-def _values_and_weights(values: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
+def as_values_and_weights(values: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
     values = as_array("values", values)
     if values.ndim == 0:
         raise ValueError(
@@ -187,8 +154,8 @@ def _values_and_weights(values: ArrayLike, mask: ArrayLike | None) -> tuple[jax.
     return values, None if mask is None else as_weights("mask", mask, values.shape)
 
 
-def _weigh(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    dtype = wide(values.dtype)
+def weigh(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    dtype = accumulation_dtype(values.dtype)
     weights = sanitize_weights(weights, dtype)
     kept = jnp.where(weights.astype(bool), values.astype(dtype), 0)
     return kept if weights.dtype == bool else kept * weights, weights

@@ -40,6 +40,10 @@ def without(axes: Iterable[Hashable], removed: Axes) -> Axes:
     return tuple(axis for axis in axes if axis not in removed)
 
 
+def among(axes: Iterable[Hashable], kept: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis in kept)
+
+
 def named_axes(axis_name: AxisName, argument: str = "axis_name") -> Axes:
     """The axes that a caller named, less Auto and Explicit ones, over which arrays are global already."""
     if axis_name is None:
@@ -62,7 +66,7 @@ def split_axes(tree: Any, axis_name: AxisName) -> Axes:
     varying = varying_axes(tree)
     if axis_name is not None:
         named = named_axes(axis_name)
-        return without(named, without(named, varying + untracked(named)))
+        return among(named, varying + untracked(named))
     if unknown := untracked(manual_axes()):
         raise ValueError(
             f"JAX cannot tell what varies over {unknown} under pmap or check_vma=False. Pass axis_name=, naming the "

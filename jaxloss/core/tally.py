@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxloss.core.checks import concrete, wide
+from jaxloss.core.checks import accumulation_dtype, concrete
 
 # Low words this small can be summed over 32,768 devices, and the pair counts to 2⁴⁷.
 _LOW_BITS = 16
@@ -33,7 +33,7 @@ class Tally:
         if not isinstance(value, int):
             value = jnp.asarray(value)
             if jnp.issubdtype(value.dtype, jnp.floating):
-                value = value.astype(wide(value.dtype))
+                value = value.astype(accumulation_dtype(value.dtype))
                 return cls(value, jnp.zeros_like(value))
         return cls(jnp.asarray(value >> _LOW_BITS, jnp.int32), jnp.asarray(value & (_BASE - 1), jnp.int32))
 

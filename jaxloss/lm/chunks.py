@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import wide
+from jaxloss.core.checks import accumulation_dtype
 from jaxloss.core.mesh import Axes
 from jaxloss.lm.per_token import Options, losses_and_slopes
 
@@ -24,7 +24,7 @@ class Head(NamedTuple):
 def compute_dtype(head: Head) -> jnp.dtype:
     """The dtype of the matmuls' operands."""
     a, b = head.hidden.dtype, head.kernel.dtype
-    return a if a == b else wide(a, b)
+    return a if a == b else accumulation_dtype(a, b)
 
 
 def default_chunk_size(tokens: int, vocab_size: int) -> int:
@@ -52,7 +52,7 @@ def losses_and_gradients(
     width, vocab_size = head.kernel.shape
     tokens = labels.size
     operands = compute_dtype(head)
-    sums = wide(operands)
+    sums = accumulation_dtype(operands)
     # In float16 most probabilities would underflow, and a loss scale only arrives after the gradients are formed.
     backward = sums if operands == jnp.float16 else operands
     hidden, kernel = head.hidden.reshape(tokens, width), head.kernel.astype(operands)

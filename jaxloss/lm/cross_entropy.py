@@ -10,13 +10,13 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_array, as_int, check_rank, wide
+from jaxloss.core.checks import accumulation_dtype, as_array, as_int, check_rank
 from jaxloss.core.means import Mean, total_weight
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss
-from jaxloss.core.shards import Split, on_shards, token_dims
 from jaxloss.lm.per_token import Options, losses_and_slopes, refuse_option_gradients
 from jaxloss.lm.targets import as_options, as_targets, token_weights
+from jaxloss.ops.partition import Split, on_shards, token_dims
 
 
 def cross_entropy(
@@ -67,7 +67,7 @@ def _cross_entropy(
     ignore_index: int,
     vocab_axes: Axes,
 ) -> Mean:
-    labels, counted, scale = token_weights(labels, weights, vocab_size, ignore_index, wide(logits.dtype))
+    labels, counted, scale = token_weights(labels, weights, vocab_size, ignore_index, accumulation_dtype(logits.dtype))
     inputs = mesh.vary_alike((logits, labels, scale, options), vocab_axes)
     return Mean.of(total=mesh.psum(_summed_loss(vocab_axes, *inputs), vocab_axes), weight=total_weight(counted))
 

@@ -11,14 +11,14 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_array, as_int, check_rank, check_shape, wide
+from jaxloss.core.checks import accumulation_dtype, as_array, as_int, check_rank, check_shape
 from jaxloss.core.means import Mean, total_weight
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss
-from jaxloss.core.shards import Split, on_shards, sharded_like, token_dims
 from jaxloss.lm.chunks import Head, compute_dtype, losses_and_gradients
 from jaxloss.lm.per_token import Options, refuse_option_gradients
 from jaxloss.lm.targets import as_options, as_targets, token_weights
+from jaxloss.ops.partition import Split, on_shards, sharded_like, token_dims
 
 
 def linear_cross_entropy(
@@ -129,7 +129,7 @@ def _inputs(
     plan: _Plan, head: Head, labels: jax.Array, weights: jax.Array | None, options: Options
 ) -> tuple[jax.Array, tuple]:
     """Each token's weight in the denominator, and the inputs of the two differentiation rules."""
-    dtype = wide(compute_dtype(head))
+    dtype = accumulation_dtype(compute_dtype(head))
     labels, counted, scale = token_weights(labels, weights, plan.vocab_size, plan.ignore_index, dtype)
     return counted, mesh.vary_alike((head, labels, scale, options), plan.vocab_axes)
 

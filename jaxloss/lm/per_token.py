@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import wide
+from jaxloss.core.checks import accumulation_dtype
 from jaxloss.core.mesh import Axes
 
 
@@ -27,7 +27,7 @@ def losses_and_slopes(
     The first shard of a split vocabulary holds the losses, and the others zeros, so that both losses and gradients are
     parts to be summed. A caller that drops the slopes does not pay for them.
     """
-    dtype = wide(logits.dtype)
+    dtype = accumulation_dtype(logits.dtype)
     smoothing, z_loss, softcap = (None if option is None else option.astype(dtype) for option in options)
 
     def capped(logits: jax.Array) -> jax.Array:

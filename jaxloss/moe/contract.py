@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxloss.core.checks import wide
+from jaxloss.core.checks import accumulation_dtype
 
 Score: TypeAlias = Literal["softmax", "sigmoid"]
 Implementation: TypeAlias = Literal["pallas", "xla", "interpret"] | None
@@ -39,5 +39,5 @@ class Statistics(NamedTuple):
 def sum_dtype(dtype: np.dtype) -> np.dtype:
     """Floats and integers are summed in 32 bits or more."""
     if jnp.issubdtype(dtype, jnp.floating):
-        return wide(dtype)
+        return accumulation_dtype(dtype)
     return dtype if dtype.itemsize >= 4 else np.dtype(np.int32)

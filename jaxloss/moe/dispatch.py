@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from jaxloss.core.shards import mesh_of, on_shards, token_dims
 from jaxloss.moe.arguments import check_option
 from jaxloss.moe.contract import Implementation, Request
 from jaxloss.moe.primitive import Target
+from jaxloss.ops.partition import mesh_of, on_shards, token_dims
 
 # What the kernels hold in registers without spilling, and so where they are the default.
 _SERVED_EXPERTS, _SERVED_TOP_K = range(8, 513), range(17)

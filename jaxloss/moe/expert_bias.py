@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxloss.core.checks import as_array, as_scalar, check_shape, concrete, wide
+from jaxloss.core.checks import accumulation_dtype, as_array, as_scalar, check_shape, concrete
 
 
 def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: ArrayLike) -> jax.Array:
@@ -49,14 +49,14 @@ def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: Array
 def _update_expert_bias(bias: jax.Array, counts: jax.Array, rate: jax.Array) -> jax.Array:
     counts = lax.stop_gradient(counts)
     if jnp.issubdtype(counts.dtype, jnp.floating):
-        counts = counts.astype(wide(counts.dtype))
+        counts = counts.astype(accumulation_dtype(counts.dtype))
         # Differences from one of the counts keep equal counts equal to their mean, whatever the rounding.
         excess = counts - counts.min(-1, keepdims=True)
         direction = jnp.sign(excess.mean(-1, keepdims=True) - excess)
     else:
         direction = _direction(counts.astype(int) if counts.dtype.itemsize < 4 else counts)
     valid = (counts >= 0).all(-1, keepdims=True) & (rate >= 0)
-    return _step(bias, jnp.where(valid, direction.astype(wide(bias.dtype)), jnp.nan), rate)
+    return _step(bias, jnp.where(valid, direction.astype(accumulation_dtype(bias.dtype)), jnp.nan), rate)
 
 
 def _direction(counts: Any) -> Any:
@@ -69,5 +69,5 @@ def _direction(counts: Any) -> Any:
 
 
 def _step(bias: jax.Array, direction: Any, rate: ArrayLike) -> jax.Array:
-    dtype = wide(bias.dtype)
+    dtype = accumulation_dtype(bias.dtype)
     return bias.astype(dtype) + jnp.asarray(rate, dtype) * jnp.asarray(direction, dtype).reshape(bias.shape)

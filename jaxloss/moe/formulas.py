@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxloss.core.checks import wide
+from jaxloss.core.checks import accumulation_dtype
 from jaxloss.moe.contract import Request, Statistics
 
 
@@ -48,7 +48,7 @@ def repeat(step: Callable[[jax.Array], jax.Array], times: int, value: jax.Array)
 
 def statistics(request: Request, logits: jax.Array, experts: Experts) -> Statistics:
     """What each token adds to the sums. Its counts are boolean."""
-    x = logits.astype(wide(logits.dtype))
+    x = logits.astype(accumulation_dtype(logits.dtype))
     normalize = _normalized_sigmoid if request.score == "sigmoid" else _softmax
     return Statistics(
         probabilities=normalize(x, experts)[0] if request.score else None,
@@ -59,7 +59,7 @@ def statistics(request: Request, logits: jax.Array, experts: Experts) -> Statist
 
 def gradient(request: Request, logits: jax.Array, cotangent: Statistics, experts: Experts) -> jax.Array:
     """The gradient of ``Σ cotangent · statistics`` with respect to `logits`."""
-    x = logits.astype(wide(logits.dtype))
+    x = logits.astype(accumulation_dtype(logits.dtype))
     terms = []
     if (d := cotangent.probabilities) is not None:
         p, slope = _normalized_sigmoid(x, experts) if request.score == "sigmoid" else (_softmax(x, experts)[0], 1.0)

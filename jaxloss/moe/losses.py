@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_int, wide
+from jaxloss.core.checks import accumulation_dtype, as_int
 from jaxloss.core.means import Mean, divide, total_weight
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss
@@ -194,7 +194,7 @@ def _gather(
 
     # The layers of a list are read where they lie: stacking them would copy every logit.
     each = [of_stack(*pair) for pair in zip(logits, choices or [None] * len(logits), strict=True)]
-    dtype = wide(*(stack.dtype for stack in logits))
+    dtype = accumulation_dtype(*(stack.dtype for stack in logits))
     valid = True if mask is None or mask.dtype == bool else jnp.all((mask == 0) | (mask == 1))
 
     def join(*parts: jax.Array) -> jax.Array:

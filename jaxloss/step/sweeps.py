@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import wide
+from jaxloss.core.checks import accumulation_dtype
 from jaxloss.core.means import Regularizer
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss, is_term
@@ -97,7 +97,7 @@ class Sweeps:
         def add_gradient(carry: tuple[Any, Any], index: jax.Array) -> tuple[Any, Any]:
             total, state = carry
             grads, outcome = jax.grad(share, has_aux=True)(params, state, index)
-            grads = jax.tree.map(lambda g: g.astype(wide(g.dtype)), grads)
+            grads = jax.tree.map(lambda g: g.astype(accumulation_dtype(g.dtype)), grads)
             total = grads if total is None else jax.tree.map(operator.add, total, grads)
             return (total, outcome.state), (outcome.terms, outcome.aux)
 
@@ -136,7 +136,7 @@ def _counts_only(term: PartialLoss) -> PartialLoss:
 
 def _sum_of_shares(terms: Terms, whole: Terms) -> jax.Array:
     shares = [term.share_of(whole[name]) for name, term in terms.items()]
-    dtype = wide(*(share.dtype for share in shares))
+    dtype = accumulation_dtype(*(share.dtype for share in shares))
     return functools.reduce(operator.add, (share.astype(dtype) for share in shares))
 
 
@@ -146,4 +146,4 @@ def _unstack(stacked: PartialLoss) -> PartialLoss:
 
 
 def _wide_zeros(param: jax.Array) -> jax.Array:
-    return jnp.zeros_like(param, wide(jax.typeof(param).dtype))
+    return jnp.zeros_like(param, accumulation_dtype(jax.typeof(param).dtype))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core.mesh import Axes
-from jaxloss.core.shards import Dims, on_shards, token_dims
+from jaxloss.ops.partition import Dims, on_shards, token_dims
 
 _BLOCK = 8
 

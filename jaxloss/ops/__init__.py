@@ -1,0 +1,1 @@
+"""How an operation reaches a device. No loss is defined here."""
