@@ -81,6 +81,8 @@ class _Counter:
         name, params = eqn.primitive.name, eqn.params
         if name in _MULTIPLY_ADDS and not _is_paged_attention(eqn):
             return 2 * _MULTIPLY_ADDS[name](eqn, *_shapes(eqn.invars))
+        if name == "jaxloss_op":  # jaxloss's own operations say what they cost.
+            return params["call"].flops(*(variable.aval for variable in eqn.invars))
         if name in _FREE:
             return 0
         if name == "cond":
