@@ -1,0 +1,187 @@
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from support import assert_close, instructions, make_mesh, place, sharded
+
+import jaxloss
+
+TOKENS, LEVANTER_IDS = np.array([5, 6, 7, 8, 9, 0, 0]), np.array([0, 0, 0, 1, 1, -1, -1])
+
+
+def random_rows(seed, length, padding_id):
+    """Rows whose documents range from one token to the whole row. Ids recur, and padding may come anywhere."""
+    rng = np.random.default_rng(seed)
+    starts = rng.random((6, length)) < np.array([0, 0.01, 0.03, 0.1, 0.5, 1])[:, None]
+    starts[1, :: 16 * rng.integers(1, 4)] = True  # documents that end exactly where a block does
+    runs = np.cumsum(starts, axis=1)
+    ids = np.take_along_axis(rng.choice([padding_id, 0, 1, 2, 2**31 - 1], (6, length + 1)), runs, 1)
+    # Neighbouring documents differ in weight by many orders of magnitude, and some have none.
+    scales = np.take_along_axis(rng.choice([0, 1e-12, 1, 1e12], (6, length + 1)), runs, 1)
+    weights = (scales * rng.random(ids.shape) * (rng.random(ids.shape) < 0.8)).astype(np.float32)
+    values = np.where((weights != 0) & (ids != padding_id), rng.normal(3, 1, ids.shape), np.nan)
+    return values.astype(np.float32), weights, ids.astype(np.int32)
+
+
+def reference(values, weights, ids, padding_id, within):
+    """The loss, its gradient and the number of documents, in float64."""
+    shares, count = np.zeros(ids.shape), 0
+    for row in range(len(ids)):
+        for segment, run in itertools.groupby(range(ids.shape[1]), ids[row].__getitem__):
+            run = list(run)
+            part = weights[row, run].astype(np.float64)
+            if segment != padding_id and part.any():
+                shares[row, run], count = part / part.sum() if within == "mean" else part, count + 1
+    shares /= max(count, 1)
+    return (shares * np.nan_to_num(values)).sum(), shares, count
+
+
+def assert_matches_reference(run, length, padding_id, within, dtype=np.float32):
+    for seed in range(15):
+        values, weights, ids = random_rows(seed, length, padding_id)
+        (loss, term), grad = run(values, weights.astype(dtype), ids)
+        expected, expected_grad, count = reference(values, weights.astype(dtype), ids, padding_id, within)
+        assert term.count == count
+        np.testing.assert_allclose(loss, expected, rtol=2e-6)
+        np.testing.assert_allclose(grad, expected_grad, rtol=2e-6)
+
+
+def with_gradient(term):
+    return jax.jit(jax.value_and_grad(lambda *args: ((result := term(*args)).compute(), result), has_aux=True))
+
+
+@pytest.mark.parametrize(
+    ("length", "padding_id", "within", "dtype"),
+    [(1, 0, "mean", np.float32), (17, -1, "sum", np.float32), (128, 2, "mean", bool), (531, -1, "mean", np.float32)],
+)
+def test_packed_rows_match_float64(length, padding_id, within, dtype):
+    def term(values, weights, ids):
+        return jaxloss.sequence_mean(values, weights, segment_ids=ids, padding_id=padding_id, within=within)
+
+    assert_matches_reference(with_gradient(term), length, padding_id, within, dtype)
+
+
+@pytest.mark.parametrize(("check_vma", "within", "length"), [(True, "mean", 4 * 37), (False, "sum", 4 * 16)])
+def test_packed_rows_split_over_devices_match_float64(check_vma, within, length):
+    def term(values, weights, ids):
+        options = {"segment_ids": ids, "padding_id": -1, "within": within, "sequence_axis_name": "context"}
+        return jaxloss.sequence_mean(values, weights, **options).all_reduce(("data", "context"))
+
+    reduced = sharded(term, make_mesh(data=2, context=4), P("data", "context"), check_vma=check_vma)
+    assert_matches_reference(with_gradient(reduced), length, -1, within)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_long_rows_stay_on_their_devices(kind):
+    mesh = make_mesh(kind, data=2)
+    rows = place(random_rows(0, 100, 0), mesh, P("data"))
+    run = with_gradient(lambda values, weights, ids: jaxloss.sequence_mean(values, weights, segment_ids=ids))
+    with jax.set_mesh(mesh):
+        compiled = run.lower(*rows).compile()
+    assert instructions(compiled, "all-gather") == instructions(compiled, "scatter") == []
+    assert_close(compiled(*rows)[1], reference(*jax.device_get(rows), 0, "mean")[1])
+
+
+def test_sum_within_rows_leaves_out_empty_ones():
+    values, mask = [[4.0, np.nan, np.nan], [1.0, 1.0, 1.0], [9.0, 9.0, 9.0]], [[1, 0, 0], [1, 2, 1], [0, 0, 0]]
+    term = jaxloss.sequence_mean(values, mask, within="sum")
+    assert (term.compute(), term.count) == (4, 2)
+
+
+@pytest.mark.parametrize("padding_id", [0, -1, 2])
+def test_shifted_labels_match_a_loop(padding_id):
+    _, _, ids = random_rows(padding_id + 1, 40, padding_id)
+    labels = np.arange(ids.size).reshape(ids.shape)
+    expected = np.full_like(labels, -100)
+    for row, t in itertools.product(range(len(ids)), range(39)):
+        if padding_id != ids[row, t] == ids[row, t + 1]:
+            expected[row, t] = labels[row, t + 1]
+    np.testing.assert_array_equal(jaxloss.shift_labels(labels, segment_ids=ids, padding_id=padding_id), expected)
+
+
+def test_levanter_ids_are_refused_and_the_advice_works():
+    for function in jaxloss.shift_labels, jaxloss.sequence_mean:
+        with pytest.raises(ValueError, match=r"segment_ids holds -1.*pass padding_id=-1"):
+            function(TOKENS, segment_ids=LEVANTER_IDS)
+    shifted = jaxloss.shift_labels(TOKENS, segment_ids=LEVANTER_IDS, padding_id=-1)
+    assert shifted.tolist() == [6, 7, -100, 9, -100, -100, -100]
+    assert_close(jaxloss.sequence_mean(TOKENS, segment_ids=LEVANTER_IDS, padding_id=-1).compute(), 7.25)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
+def test_unsigned_ids_are_never_negative(dtype):
+    ids = np.array([0, 0, np.iinfo(dtype).max - 1, np.iinfo(dtype).max - 1], dtype)
+    shift = jax.jit(lambda ids: jaxloss.shift_labels([1, 2, 3, 4], segment_ids=ids, padding_id=-1))
+    assert shift(ids).tolist() == [2, -100, 4, -100]
+
+
+def packed_loss(name, x, ids, axis=None):
+    """A loss whose caller masks the positions with negative ids, as one who pads with -1 does."""
+    real = ids >= 0
+    if name.startswith("sequence_mean"):
+        options = {"segment_ids": ids, "within": name.split()[1], "sequence_axis_name": axis}
+        return jaxloss.sequence_mean(jnp.where(real, x[:, 0], 0), real, **options).compute()
+    labels = jaxloss.shift_labels(jnp.ones_like(ids), segment_ids=ids, sequence_axis_name=axis)
+    if name == "cross_entropy":
+        return jaxloss.cross_entropy(x, labels, weights=real & (labels >= 0)).compute()
+    if name == "linear_cross_entropy":
+        return jaxloss.linear_cross_entropy(x, jnp.eye(2), labels, weights=real).compute()
+    return jaxloss.masked_mean(jaxloss.token_log_probs(x, jnp.eye(2), labels), real).compute()
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        *itertools.product(["sequence_mean mean", "cross_entropy"], [False, True]),
+        *itertools.product(["sequence_mean sum", "linear_cross_entropy", "token_log_probs"], [False]),
+    ],
+)
+def test_traced_negative_ids_spoil_loss_and_gradient(name, split):
+    loss = functools.partial(packed_loss, name, axis="context" if split else None)
+    run = jax.jit(jax.value_and_grad(sharded(loss, make_mesh(context=2), P("context")) if split else loss))
+    for ids, is_bad in ([0, 0, -1, -1], True), ([1, 1, 1, -7], True), ([1, 1, 0, 0], False):
+        value, grad = run(jnp.ones((4, 2)), jnp.array(ids))
+        assert np.isnan(value) == np.isnan(grad).any() == is_bad
+
+
+def both(values, weights, ids):
+    loss = jax.value_and_grad(lambda values: jaxloss.sequence_mean(values, weights, segment_ids=ids).compute())
+    return loss(values), jaxloss.sequence_mean(values, weights).compute(), jaxloss.shift_labels(ids, segment_ids=ids)
+
+
+@pytest.fixture(scope="module")
+def rows_and_results():
+    rows = jax.tree.map(np.nan_to_num, random_rows(0, 40, 0))
+    return rows, jax.jit(both)(*rows)
+
+
+def test_no_index_is_out_of_bounds(rows_and_results):
+    rows, expected = rows_and_results
+    error, results = jax.jit(checkify.checkify(both, checkify.index_checks))(*rows)
+    assert error.get() is None
+    assert_close(results, expected)
+
+
+def test_vmap_matches_each_row_alone():
+    rows = random_rows(1, 40, 0)
+    mean = jax.vmap(lambda values, weights, ids: jaxloss.sequence_mean(values, weights, segment_ids=ids).compute())
+    expected = [reference(*(x[row, None] for x in rows), 0, "mean")[0] for row in range(6)]
+    np.testing.assert_allclose(mean(*rows), expected, rtol=2e-6)
+
+
+def test_misuse():
+    for error, message, options in [
+        (ValueError, "within is 'max'", {"within": "max"}),
+        (TypeError, "padding_id is None", {"padding_id": None}),
+        (ValueError, "padding_id is 4294967296", {"padding_id": 2**32}),
+        (ValueError, "segment_ids holds -2", {"segment_ids": [-1, -2], "padding_id": -1}),
+        (TypeError, "segment_ids has dtype float32", {"segment_ids": [1.0, 1.0]}),
+    ]:
+        with pytest.raises(error, match=message):
+            jaxloss.sequence_mean([1.0, 2.0], **options)
