@@ -1,7 +1,7 @@
 """Means over tokens, over sequences, and of terms that are the same in every piece."""
 
 import numbers
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from jaxloss.core.checks import (
     as_weights,
     check_shape,
     concrete,
+    nan_unless,
     sanitize_weights,
 )
-from jaxloss.core.mesh import Axes, Tree
+from jaxloss.core.mesh import Axes
 from jaxloss.core.partial_loss import PartialLoss
 
 
@@ -50,15 +51,21 @@ class Mean(PartialLoss):
 class Regularizer(Mean):
     """The mean of copies of one value."""
 
-    def _sum_over(self, axes: Axes, totals: Tree) -> Tree:
+    same_in_every_piece = True
+    stray_axis_advice = (
+        "A regularizer must be the same on every device. psum a penalty on sharded parameters, and pmean one on "
+        "gathered copies."
+    )
+
+    def _all_reduce_over(self, axes: Axes) -> Self:
         if not axes:
-            return totals
-        value = mesh.vary(lax.stop_gradient(self.share_of(self)), axes)
-        highest, lowest = lax.pmax(value, axes), lax.pmin(value, axes)
+            return self
         # Devices that disagree each saw a shard of the parameters, and their mean would be a plausible wrong number.
-        agree = highest - lowest <= 1e-5 * jnp.abs(highest)
-        scale = jnp.where(agree, 1 / lax.axis_size(axes), jnp.nan)
-        return jax.tree.map(lambda word: word * scale, mesh.psum(totals, axes))
+        agreed = self * nan_unless(mesh.nearly_equal(self.share_of(self), axes), self.tallies["total"].high.dtype)
+        return jax.tree.map(lambda word: word / lax.axis_size(axes), mesh.psum(agreed, axes))
+
+    def _compute_over(self, axes: Axes) -> jax.Array:
+        return self._all_reduce_over(axes).compute(())
 
 
 def masked_mean(values: ArrayLike, mask: ArrayLike | None = None) -> PartialLoss:

@@ -1,7 +1,6 @@
 """A loss that stays a sum until the whole batch is known."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -10,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloss.core import mesh
-from jaxloss.core.checks import as_scalar
-from jaxloss.core.mesh import Axes, AxisName, Tree
+from jaxloss.core import mesh, pytrees
+from jaxloss.core.checks import accumulation_dtype, as_scalar
+from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.tally import Tally
 
 
@@ -27,7 +26,17 @@ class PartialLoss:
     Mean(total=7.0, weight=4) 1.75 4 3.5
 
     A kind of loss is a subclass that sets `sums`, `counts` and `formula`, and is built with `of`. Totals that are in
-    neither list are merged and reduced for reporting alone.
+    neither list are merged and reduced for reporting alone, and no coefficient scales them. A kind with no `sums` is a
+    metric: it can go in ``aux``, and is an error as a loss.
+
+    `value_and_grad` knows no kind by name. A kind that needs more overrides these hooks:
+
+    | Hook | What it decides |
+    |---|---|
+    | `same_in_every_piece` | whether pieces are copies, which a step counts once, or parts, which it adds |
+    | `stack_advice` | what the error says to do with a stack that ``scan`` or ``vmap`` returned |
+    | `stray_axis_advice` | what the error says to do with a term that varies over an axis that the batch does not |
+    | `refuse_sum_over` | whether the term may be summed over such an axis once ``axis_name`` names it |
     """
 
     sums: ClassVar[tuple[str, ...]]
@@ -37,6 +46,20 @@ class PartialLoss:
     formula: ClassVar[Callable[..., jax.Array]]
     """A static method from the sums and counts, as float keyword arguments, to the loss."""
 
+    same_in_every_piece: ClassVar[bool] = False
+    """Whether every piece holds the whole term. A step then counts it once, and gives NaN if two pieces disagree."""
+    stack_advice: ClassVar[str] = (
+        "If its entries are losses of their own, such as one per layer, make each a term: [jax.tree.map(lambda x: x[i],"
+        " stack) for i in range(n)]. Only if they are pieces of one batch, merge them."
+    )
+    """The sentences that end the error for a stack."""
+    stray_axis_advice: ClassVar[str] = (
+        'If the devices there hold copies, gather with all_gather(..., to="invarying"). If they split a vocabulary, '
+        "pass vocab_axis_name. Add the axis to axis_name only if each token is scored on just one of them, as in a "
+        "pipeline whose other stages mask it out."
+    )
+    """The sentences that end a step's error for a term that varies over an axis that the batch does not."""
+
     tallies: dict[str, Tally]
     shared_axes: Axes = ()
     """Untracked axes over which every device holds the same totals, which must be counted once."""
@@ -44,7 +67,7 @@ class PartialLoss:
     __array_ufunc__ = None  # so that NumPy hands `coefficient * partial` to __rmul__
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(cls, data_fields=["tallies"], meta_fields=["shared_axes"])
+        pytrees.register(cls, ("tallies",), ("shared_axes",))
 
     @classmethod
     def of(cls, **totals: ArrayLike) -> Self:
@@ -55,8 +78,7 @@ class PartialLoss:
         """The loss over all devices, or 0 if nothing was counted. `axis_name` is as for `all_reduce`."""
         self.refuse_stacked()
         if axes := mesh.without(mesh.split_axes(self, axis_name), self.shared_axes):
-            # As floats, sums and counts travel in one all-reduce.
-            return self.formula(**self._sum_over(axes, _formula_arguments(self, self)))
+            return self._compute_over(axes)
         return self.share_of(self)
 
     def all_reduce(self, axis_name: AxisName = None) -> Self:
@@ -67,8 +89,8 @@ class PartialLoss:
         """
         self.refuse_stacked()
         axes = mesh.split_axes(self, axis_name)
-        reduced = self._sum_over(mesh.without(axes, self.shared_axes), self)
-        return type(self)(reduced.tallies) if self.shared_axes and axes else reduced
+        reduced = self._all_reduce_over(mesh.without(axes, self.shared_axes))
+        return dataclasses.replace(reduced, shared_axes=()) if axes else reduced
 
     def merge(self, other: Self) -> Self:
         """Two pieces of one loss as one."""
@@ -94,7 +116,27 @@ class PartialLoss:
     def replicated_over(self, axis_name: AxisName) -> Self:
         """Record that the totals have been summed over `axis_name`, in case JAX does not track that."""
         axes = mesh.without(mesh.untracked(mesh.named_axes(axis_name)), self.shared_axes)
-        return type(self)(self.tallies, self.shared_axes + axes)
+        return dataclasses.replace(self, shared_axes=self.shared_axes + axes)
+
+    def map_tallies(self, function: Callable[[Tally], Tally]) -> Self:
+        """This term with `function` applied to each of its totals."""
+        return dataclasses.replace(self, tallies={name: function(tally) for name, tally in self.tallies.items()})
+
+    def refuse_sum_over(self, name: str, axes: Axes) -> None:
+        """Raise a ``ValueError`` if a sum over `axes` would give a wrong number. By default, any sum is allowed.
+
+        A step calls this for a term, in the loss or in ``aux``, that it is about to sum over mesh axes that do not
+        split the batch.
+
+        Args:
+          name: the term's place in what ``loss_fn`` returned, for the message.
+          axes: those axes. There is at least one.
+        """
+
+    def refuse_stacked(self) -> None:
+        """Raise a ``ValueError`` if this is a stack of terms."""
+        if shape := jnp.shape(self.tallies[self.counts[0]].high):
+            raise ValueError(f"This PartialLoss is a stack of shape {shape}, made by scan or vmap. {self.stack_advice}")
 
     def __repr__(self) -> str:
         # JAX also prints pytrees whose leaves are shapes or specs, which cannot be read.
@@ -103,6 +145,8 @@ class PartialLoss:
         return f"{type(self).__name__}({totals})"
 
     def __mul__(self, coefficient: ArrayLike) -> Self:
+        if not self.sums:
+            raise TypeError(f"A {type(self).__name__} is a metric, which takes no coefficient. Scale its values.")
         return _scale(self, as_scalar("A PartialLoss's coefficient", coefficient))
 
     __rmul__ = __mul__
@@ -121,16 +165,14 @@ class PartialLoss:
 
     __radd__ = __sub__ = __rsub__ = __add__
 
-    def _sum_over(self, axes: Axes, totals: Tree) -> Tree:
-        """`totals`, which are this piece's in some form, summed over devices."""
-        return mesh.psum(totals, axes)
+    def _all_reduce_over(self, axes: Axes) -> Self:
+        return self.map_tallies(lambda tally: tally.sum_over(axes))
 
-    def refuse_stacked(self) -> None:
-        if shape := jnp.shape(self.tallies[self.counts[0]].high):
-            raise ValueError(
-                f"This PartialLoss is a stack of shape {shape}, made by scan or vmap. Merge pieces in the scan's carry,"
-                " or stack the inputs and call the loss once (with layer_axis= for router logits)."
-            )
+    def _compute_over(self, axes: Axes) -> jax.Array:
+        if any(type(tally) is not Tally for tally in self.tallies.values()):
+            return self._all_reduce_over(axes).compute(())
+        # As floats, sums and counts travel in one all-reduce.
+        return self.formula(**mesh.psum(_formula_arguments(self, self), axes))
 
 
 def _no_gradient(total: ArrayLike) -> ArrayLike:
@@ -138,7 +180,7 @@ def _no_gradient(total: ArrayLike) -> ArrayLike:
 
 
 def _formula_arguments(piece: PartialLoss, whole: PartialLoss) -> dict[str, jax.Array]:
-    dtype = piece.tallies[piece.sums[0]].high.dtype
+    dtype = accumulation_dtype(*(piece.tallies[name].high.dtype for name in piece.sums or piece.counts))
     sums = {name: piece.tallies[name].to_float(dtype) for name in piece.sums}
     counts = {name: whole.tallies[name].to_float(dtype) for name in piece.counts}
     return sums | counts
@@ -193,7 +235,7 @@ def compute(tree: Any, axis_name: AxisName = None) -> Any:
     >>> print(jaxloss.compute({"accuracy": jaxloss.masked_mean([True, False])})["accuracy"])
     0.5
     """
-    return map_terms(functools.partial(PartialLoss.compute, axis_name=axis_name), "tree", tree)
+    return map_terms(lambda term: term.compute(axis_name), "tree", tree)
 
 
 def merge(a: Any, b: Any) -> Any:
@@ -211,4 +253,4 @@ def merge(a: Any, b: Any) -> Any:
     shapes: list[Any] = [jax.tree.structure(tree, is_leaf=is_term) for tree in (a, b)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"a and b must hold the same terms, but a is {shapes[0]} and b is {shapes[1]}.")
-    return map_terms(PartialLoss.merge, "a", a, b)
+    return map_terms(lambda left, right: left.merge(right), "a", a, b)

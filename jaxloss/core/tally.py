@@ -9,14 +9,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxloss.core import mesh, pytrees
 from jaxloss.core.checks import accumulation_dtype, concrete
+from jaxloss.core.mesh import Axes
 
 # Low words this small can be summed over 32,768 devices, and the pair counts to 2⁴⁷.
 _LOW_BITS = 16
 _BASE = 2**_LOW_BITS
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tally:
     """A total in two words: ``high * 65536 + low`` for integers, and ``high + low`` for floats.
@@ -53,6 +54,14 @@ class Tally:
         high, low = (word.sum(0, dtype=word.dtype) for word in (self.high, self.low))
         return _carried(high, low) if self.is_integer else Tally(high, low)
 
+    def sum_over(self, axes: Axes) -> "Tally":
+        """The sum of the tallies that the devices along `axes` hold."""
+        return mesh.psum(self, axes)
+
+    def only_if(self, kept: jax.Array | bool) -> "Tally":
+        """This tally if `kept`, and otherwise one that changes no sum."""
+        return jax.tree.map(lambda word: jnp.where(kept, word, 0), self)
+
     def to_float(self, dtype: DTypeLike) -> jax.Array:
         high, low = jnp.asarray(self.high, dtype), jnp.asarray(self.low, dtype)
         return (high * _BASE if self.is_integer else high) + low
@@ -67,6 +76,31 @@ class Tally:
             return high + low
         exact = _carried(high.astype(int), low.astype(int))
         return jnp.where(exact.high <= jnp.iinfo(exact.high.dtype).max // _BASE, exact.high * _BASE + exact.low, -1)
+
+
+class Peak(Tally):
+    """A float tally whose "sum" is the maximum. The low word is 0, or NaN if any value was: ``pmax`` may lose a NaN."""
+
+    @classmethod
+    def of(cls, value: ArrayLike) -> Self:
+        value = lax.stop_gradient(jnp.asarray(value))
+        return cls(value, jnp.where(jnp.isnan(value), value, 0))
+
+    def __add__(self, other: Tally) -> "Peak":
+        return Peak(jnp.maximum(self.high, other.high), jnp.add(self.low, other.low))
+
+    def sum(self) -> "Peak":
+        return Peak(self.high.max(0), self.low.sum(0))
+
+    def sum_over(self, axes: Axes) -> "Peak":
+        return Peak(lax.pmax(mesh.vary(self.high, axes), axes), mesh.psum(self.low, axes)) if axes else self
+
+    def only_if(self, kept: jax.Array | bool) -> "Peak":
+        return Peak(jnp.where(kept, self.high, -jnp.inf), jnp.where(kept, self.low, 0))
+
+
+for _kind in (Tally, Peak):
+    pytrees.register(_kind, ("high", "low"))
 
 
 def _carried(high: jax.Array, low: jax.Array) -> Tally:

@@ -4,10 +4,8 @@ import dataclasses
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 
 from jaxloss.core import mesh
-from jaxloss.core.means import Regularizer
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss
 
@@ -38,15 +36,13 @@ class Reduction:
         own = {name: mesh.split_axes(term, axis_name) for name, term in terms.items()}
         for name, term in terms.items():
             if stray := mesh.without(own[name], allowed):
-                raise ValueError(
-                    f"{name} varies over {stray}, which the batch does not. If the devices there hold copies, make that"
-                    ' known with all_gather(..., to="invarying") or psum; if a vocabulary is split, pass '
-                    "vocab_axis_name. Otherwise name the axes to average over with axis_name=."
-                )
+                raise ValueError(f"{name} varies over {stray}, which the batch does not. {term.stray_axis_advice}")
+            if others := mesh.without(own[name], batch_axes + term.shared_axes):
+                term.refuse_sum_over(name, others)
             if stray := mesh.without(term.shared_axes, allowed):
                 raise ValueError(
                     f"{name} is split over {stray}, where JAX cannot tell which parameters are replicated. Use "
-                    "check_vma=True, or add those axes to axis_name if all parameters are replicated over them."
+                    "check_vma=True."
                 )
         axes = tuple(axis for axis in allowed if axis in batch_axes + sum(own.values(), ()))
         return cls(axes, {name: mesh.without(axes, own[name]) + term.shared_axes for name, term in terms.items()})
@@ -55,14 +51,12 @@ class Reduction:
         """What this device contributes, such that a plain sum over `axes` counts everything once."""
         if not self.axes:
             return term
-        term = mesh.vary(type(term)(term.tallies), self.axes)
-        copies = self.axes if isinstance(term, Regularizer) else self.copies[name]
-        return jax.tree.map(lambda word: jnp.where(mesh.is_first(copies), word, 0), term) if copies else term
+        term = mesh.vary(dataclasses.replace(term, shared_axes=()), self.axes)
+        copies = self.axes if term.same_in_every_piece else self.copies[name]
+        return term.map_tallies(lambda tally: tally.only_if(mesh.is_first(copies))) if copies else term
 
     def total(self, name: str, term: PartialLoss) -> PartialLoss:
-        # A regularizer's own reduction counts it once, and needs every copy to check that they agree.
-        part = term if isinstance(term, Regularizer) else self.own_part(name, term)
-        return part.all_reduce(self.axes)
+        return self.own_part(name, term).map_tallies(lambda tally: tally.sum_over(self.axes))
 
     def total_gradients(self, grads: Any, params: Any, batch_axes: Axes) -> Any:
         """Each gradient summed over the batch axes that its parameter lacks. Autodiff has summed over the others."""

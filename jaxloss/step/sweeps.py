@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import accumulation_dtype
-from jaxloss.core.means import Regularizer
+from jaxloss.core.checks import accumulation_dtype, nan_unless
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss, is_term
 from jaxloss.step.cut import FIRST, sweep
@@ -56,6 +55,9 @@ class Sweeps:
 
         terms = {name: self.total(name, term) for name, term in stacked.items()}
         loss = _sum_of_shares(terms, counts or terms)
+        if checks := [self.agrees(term) for term in stacked.values() if term.same_in_every_piece]:
+            valid = jnp.stack(checks).all()
+            loss, grads = jax.tree.map(lambda x: x * nan_unless(valid, x.dtype), (loss, grads))
         if totals is not None and counts is not None:
             loss = refuse_impossible(loss, terms, counts, self.reduction.axes)
         aux = map_named(self.total, "aux", aux)
@@ -109,6 +111,9 @@ class Sweeps:
     def total(self, name: str, stacked: PartialLoss) -> PartialLoss:
         return self.reduction.total(name, _unstack(stacked))
 
+    def agrees(self, stacked: PartialLoss) -> jax.Array:
+        return mesh.nearly_equal(jax.vmap(lambda term: term.share_of(term))(stacked), self.reduction.axes)
+
     def settled_state(self, params: Any) -> Any:
         """The model's state, typed as varying over every axis that calls will make it, as a scan's carry must be."""
         if self.microbatches == 1:
@@ -129,8 +134,6 @@ class Sweeps:
 
 
 def _counts_only(term: PartialLoss) -> PartialLoss:
-    if isinstance(term, Regularizer):  # its reduction reads its value
-        return lax.stop_gradient(term)
     return dataclasses.replace(term, tallies={name: term.tallies[name] for name in term.counts})
 
 
@@ -142,7 +145,7 @@ def _sum_of_shares(terms: Terms, whole: Terms) -> jax.Array:
 
 @jax.jit
 def _unstack(stacked: PartialLoss) -> PartialLoss:
-    return dataclasses.replace(stacked, tallies={name: tally.sum() for name, tally in stacked.tallies.items()})
+    return stacked.map_tallies(lambda tally: tally.sum())
 
 
 def _wide_zeros(param: jax.Array) -> jax.Array:

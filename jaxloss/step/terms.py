@@ -24,7 +24,13 @@ def named(prefix: str, tree: Any) -> Terms:
 
 
 def loss_terms(name: str, tree: Any) -> Terms:
-    map_terms(PartialLoss.refuse_stacked, name, tree)
+    map_terms(lambda term: term.refuse_stacked(), name, tree)
     if not (terms := named("loss", tree)):
         raise ValueError(f"{name} is {tree!r}, but must hold at least one PartialLoss.")
+    for place, term in terms.items():
+        if not term.sums:
+            raise TypeError(
+                f"{place} is a {type(term).__name__}, a metric whose gradient cannot be taken piece by piece. Return it"
+                " in aux, with has_aux=True."
+            )
     return terms

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxloss.core import mesh
 from jaxloss.core.checks import concrete
-from jaxloss.core.means import Regularizer, divide
+from jaxloss.core.means import divide
 from jaxloss.core.mesh import Axes
 from jaxloss.core.partial_loss import PartialLoss
 from jaxloss.core.tally import Tally
@@ -21,7 +21,7 @@ def counts_from(totals: Terms, axes: Axes, count_piece: Callable[[], Terms]) -> 
         name: term.all_reduce(tuple(axis for axis in mesh.varying_axes(term) if axis in axes))
         for name, term in totals.items()
     }
-    regularizers = [name for name, term in totals.items() if isinstance(term, Regularizer)]
+    regularizers = [name for name, term in totals.items() if term.same_in_every_piece]
     if not regularizers:
         return totals
     # The totals do not say how many steps will share them, so a piece takes as much of a regularizer as it has of the
@@ -31,7 +31,7 @@ def counts_from(totals: Terms, axes: Axes, count_piece: Callable[[], Terms]) -> 
     own, every = (sum(_count(terms[name]) for name in totals if name not in regularizers) for terms in (piece, totals))
     for name in regularizers:
         fraction = jnp.where(every > 0, divide(jnp.asarray(own), jnp.asarray(every)), 1 / _count(totals[name]))
-        totals[name] = Regularizer({"weight": Tally.of(divide(_count(piece[name]), fraction))})
+        totals[name] = type(piece[name])({piece[name].counts[0]: Tally.of(divide(_count(piece[name]), fraction))})
     return totals
 
 

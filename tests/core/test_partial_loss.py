@@ -117,3 +117,9 @@ def test_misuse():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_kinds_with_the_same_totals_do_not_share_a_compiled_program():
+    compute = jax.jit(jaxloss.compute)
+    kinds = jaxloss.masked_mean, jaxloss.masked_sum, jaxloss.masked_max, jaxloss.masked_min
+    assert [compute(kind([1.0, 3.0])) for kind in kinds] == [2, 4, 3, 1]

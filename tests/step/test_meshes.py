@@ -142,7 +142,7 @@ def test_regularizer_of_sharded_parameters():
         return sharded(step, make_mesh(data=2), P("data"), (P(), P("data")))(np.array([1.0, 2.0]), np.ones(4))
 
     assert_close(step_of(lambda x: lax.psum(x, "data")), (5, np.array([2, 4])))
-    assert np.isnan(step_of(lambda x: x)[0])
+    assert all(np.isnan(x).all() for x in step_of(lambda x: x))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
