@@ -1,242 +1,104 @@
-"""Every array function, eagerly and under jit, grad and shard_map, beside the obvious hand-written version.
+"""Every array function, eagerly and under jit, grad and shard_map, beside the obvious hand-written version."""
 
-Each cell is jaxloss's time over the baseline's, on tiny, usual and ten times the usual input.
-"""
-
-import argparse
 import functools
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from tabulate import tabulate
-from timing import build_seconds, machine, race
 
-import jaxloss
+from benchmarks.harness import main, table
+from benchmarks.interface_cases import CASES
+from benchmarks.timing import build_seconds, race
 
-RNG = np.random.default_rng(0)
-
-
-class Case(NamedTuple):
-    ours: Callable
-    baseline: Callable  # takes a function that sums over devices, then the inputs
-    inputs: Callable  # from a number of tokens a row, to arrays that are all split on axis 0
-    lengths: tuple[int, int, int] = (8, 13_104, 131_040)
+SIZES = ("small", "usual", "large")
 
 
-def floats(*shape):
-    return jnp.asarray(RNG.random(shape, np.float32))
+def on_one_device(case):
+    return case.ours, functools.partial(case.baseline, lambda x: x)
 
 
-def labels(n, vocab=1000, rows=8):
-    return jnp.asarray(np.where(RNG.random((rows, n)) < 0.3, -100, RNG.integers(0, vocab, (rows, n))))
+def rows(prepare, cases=CASES):
+    """A row for each case. `prepare` gives jaxloss's function and the baseline, and the inputs that they take."""
+    for name, case in cases.items():
+        row = {"function": name}
+        for size, length in zip(SIZES, case.lengths, strict=False):
+            pair, inputs = prepare(case, case.inputs(length))
+            calls = [functools.partial(function, *inputs) for function in pair]
+            check(name, *(call() for call in calls))
+            ours, baseline = race(dict(enumerate(calls)), seconds=0.1).values()
+            row |= {f"{size}, µs": round(1e6 * ours), f"{size} ÷ baseline": round(ours / baseline, 2)}
+        yield row
 
 
-def mask(n):
-    return labels(n) >= 0
+def check(name, results, expected):
+    # An accelerator's matmuls round their operands.
+    tolerance = 1e-3 if jax.default_backend() == "cpu" else 2e-2
+    for got, want in zip(*map(jax.tree.leaves, jax.device_get((results, expected))), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max(), err_msg=name)
 
 
-def segments(n):
-    return jnp.asarray(1 + np.cumsum(RNG.random((8, n)) < 0.01, axis=1))
+@table("Under `jit`")
+def jitted():
+    """The usual input is about 100,000 tokens for the means, 256 for the heads (128 wide, with 8,000 classes) and 4,096
+    for the routers (64 experts). The large input is ten times that, and the small one is 8 to 64 tokens.
+    """
+    yield from rows(lambda case, inputs: (map(jax.jit, on_one_device(case)), inputs))
 
 
-def mean(total, values, mask):
-    return total(jnp.where(mask, values, 0).sum()) / jnp.maximum(total(mask.sum()), 1)
+@table("Value and gradient")
+def differentiated():
+    """Under `jit`, with respect to the first argument."""
+
+    def prepare(case, inputs):
+        return [jax.jit(jax.value_and_grad(lambda *args, f=f: f(*args).sum())) for f in on_one_device(case)], inputs
+
+    has_floats = {name: jnp.issubdtype(case.inputs(1)[0].dtype, jnp.floating) for name, case in CASES.items()}
+    yield from rows(prepare, {name: case for name, case in CASES.items() if has_floats[name] and case.has_gradient})
 
 
-def row_mean(total, values, mask):
-    lengths = mask.sum(-1)
-    return mean(total, jnp.where(mask, values, 0).sum(-1) / jnp.maximum(lengths, 1), lengths > 0)
-
-
-def packed_mean(total, values, mask, ids):
-    per_document = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=ids.shape[1] + 1))
-    weights = jnp.where(ids != 0, mask, 0).astype(values.dtype)
-    lengths = per_document(weights, ids)
-    return mean(total, per_document(values * weights, ids) / jnp.where(lengths > 0, lengths, 1), lengths > 0)
-
-
-def shift(total, labels, ids):
-    inside = (ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] != 0)
-    return jnp.pad(jnp.where(inside, labels[:, 1:], -100), ((0, 0), (0, 1)), constant_values=-100)
-
-
-def cross_entropy(total, logits, labels):
-    return mean(total, optax.softmax_cross_entropy_with_integer_labels(logits, labels), labels != -100)
-
-
-def log_probs(total, hidden, labels):
-    return jnp.where(labels != -100, -optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel(), labels), 0)
-
-
-@functools.cache
-def kernel():
-    with jax.ensure_compile_time_eval():
-        return floats(128, 8000) / 8
-
-
-def balance(total, logits, mask):
-    chosen = jax.nn.one_hot(lax.top_k(logits, 4)[1], logits.shape[-1]).sum(-2)
-    share, probability = (total(jnp.where(mask[..., None], x, 0).sum((0, 1))) for x in (chosen, jax.nn.softmax(logits)))
-    return logits.shape[-1] * (share @ probability) / 4 / total(mask.sum()) ** 2
-
-
-def accumulate(total, x, mask):
-    count = total(mask.sum())
-
-    def add(carry, piece):
-        loss, grad = jax.value_and_grad(lambda w: total(jnp.where(piece[1], w * piece[0], 0).sum()) / count)(1.0)
-        return carry + loss + grad, None
-
-    return lax.scan(add, 0.0, (x.reshape(2, len(x) // 2, -1), mask.reshape(2, len(x) // 2, -1)))[0]
-
-
-def merged(x, mask):
-    return jaxloss.compute(jaxloss.merge(jaxloss.masked_mean(x, mask), 2 * jaxloss.masked_mean(x, ~mask)))
-
-
-def packed(x, mask, ids):
-    return jaxloss.sequence_mean(x, mask, segment_ids=ids).compute()
-
-
-def tokens(n):
-    return floats(8, n), mask(n)
-
-
-def head_inputs(n):
-    return floats(8, n, 128), labels(n, 8000)
-
-
-def router_inputs(n):
-    return floats(8, n, 64), mask(n)
-
-
-STEP = jaxloss.value_and_grad(lambda w, batch: jaxloss.masked_mean(w * batch[0], batch[1]), microbatches=2)
-CASES = {
-    "count_loss_token": Case(
-        lambda y: jaxloss.count_loss_token(y)[None], lambda _, y: (y != -100).sum()[None], lambda n: [labels(n)]
-    ),
-    "count_global_tokens": Case(
-        jaxloss.count_global_tokens, lambda total, y: total((y != -100).sum()), lambda n: [labels(n)]
-    ),
-    "shift_labels": Case(
-        lambda y, ids: jaxloss.shift_labels(y, segment_ids=ids), shift, lambda n: [labels(n), segments(n)]
-    ),
-    "mean_global_loss": Case(
-        lambda x: jaxloss.mean_global_loss(x, 3, 12, 2), lambda _, x: x * 3 / 12 * 2, lambda n: [floats(2)], (1,)
-    ),
-    "regularizer": Case(
-        lambda x: jaxloss.regularizer(x.sum()).compute(())[None], lambda _, x: x.sum()[None], lambda n: [floats(8, n)]
-    ),
-    "masked_mean": Case(lambda *args: jaxloss.masked_mean(*args).compute(), mean, tokens),
-    "merge, compute": Case(
-        merged,
-        lambda total, x, m: (
-            total(jnp.where(m, x, 0).sum() + 2 * jnp.where(~m, x, 0).sum()) / total(m.sum() + (~m).sum())
-        ),
-        tokens,
-    ),
-    "sequence_mean": Case(lambda *args: jaxloss.sequence_mean(*args).compute(), row_mean, tokens),
-    "sequence_mean, packed": Case(packed, packed_mean, lambda n: [*tokens(n), segments(n)]),
-    "sequence_mean, packed, 0/1 floats": Case(
-        packed, packed_mean, lambda n: [floats(8, n), mask(n).astype(float), segments(n)]
-    ),
-    "sequence_mean, packed, weights": Case(packed, packed_mean, lambda n: [floats(8, n), floats(8, n), segments(n)]),
-    "value_and_grad": Case(lambda *batch: sum(STEP(1.0, batch)), accumulate, tokens),
-    "cross_entropy": Case(
-        lambda *args: jaxloss.cross_entropy(*args).compute(),
-        cross_entropy,
-        lambda n: [floats(8, n, 8000), labels(n, 8000)],
-        (1, 32, 320),
-    ),
-    "linear_cross_entropy": Case(
-        lambda x, y: jaxloss.linear_cross_entropy(x, kernel(), y).compute(),
-        lambda total, x, y: cross_entropy(total, x @ kernel(), y),
-        head_inputs,
-        (1, 32, 320),
-    ),
-    "token_log_probs": Case(lambda x, y: jaxloss.token_log_probs(x, kernel(), y), log_probs, head_inputs, (1, 32, 320)),
-    "load_balancing_loss": Case(
-        lambda x, m: jaxloss.load_balancing_loss(x, top_k=4, mask=m).compute(), balance, router_inputs, (1, 512, 5120)
-    ),
-    "router_z_loss": Case(
-        lambda x, m: jaxloss.router_z_loss(x, mask=m).compute(),
-        lambda total, x, m: mean(total, jax.nn.logsumexp(x, -1) ** 2, m),
-        router_inputs,
-        (1, 512, 5120),
-    ),
-    "cal_aux_loss": Case(
-        lambda p, d: jaxloss.cal_aux_loss(p, d, None, None, 64, False, 1)[0][None],
-        lambda _, p, d: 64 * (p.mean(0) @ d.mean(0))[None],
-        lambda n: [floats(8 * n, 64), (floats(8 * n, 64) < 0.1).astype(jnp.int32)],
-        (1, 512, 5120),
-    ),
-    "update_expert_bias": Case(
-        lambda bias, counts: jaxloss.update_expert_bias(bias, counts, rate=0.01),
-        lambda _, bias, counts: bias + 0.01 * jnp.sign(counts.mean(-1, keepdims=True) - counts),
-        lambda n: [floats(8, n), abs(labels(n))],
-        (8, 256, 2560),
-    ),
-}
-
-
-def measure(case, length, mesh):
-    """For each interface, jaxloss's seconds and the baseline's."""
-    inputs = case.inputs(length)
-    pair = case.ours, functools.partial(case.baseline, lambda x: x)
-    np.testing.assert_allclose(*(f(*inputs) for f in pair), rtol=1e-3)
-    ways = {"eager": (pair, inputs), "jit": ([jax.jit(f) for f in pair], inputs)}
-    if jnp.issubdtype(inputs[0].dtype, jnp.floating):
-        ways["grad"] = [jax.jit(jax.value_and_grad(lambda *args, f=f: f(*args).sum())) for f in pair], inputs
-    over_devices = case.ours, functools.partial(case.baseline, lambda x: lax.psum(x, "data"))
-    out_specs = P("data") if pair[1](*inputs).ndim else P()
-    split = [jax.jit(jax.shard_map(f, mesh=mesh, in_specs=P("data"), out_specs=out_specs)) for f in over_devices]
-    ways["shard_map"] = split, jax.device_put(inputs, NamedSharding(mesh, P("data")))
-    return {
-        way: tuple(race({i: functools.partial(f, *args) for i, f in enumerate(functions)}, seconds=0.25).values())
-        for way, (functions, args) in ways.items()
-    }
-
-
-def cell(times):
-    """Ratios, but a difference where the whole call is mostly dispatch."""
-    return " / ".join(
-        f"{1e6 * (ours - base):+.0f} µs" if max(ours, base) < 1e-4 else f"{ours / base:.2f}" for ours, base in times
-    )
-
-
-def import_milliseconds():
-    script = "import time, jax, chex; t = time.perf_counter(); import jaxloss; print(time.perf_counter() - t)"
-    return 1e3 * statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="run the functions whose name contains this")
-    only = parser.parse_args().only
-    jax.config.update("jax_num_cpu_devices", 2)
+@table("Under `shard_map`")
+def sharded():
+    """The rows are split over two devices, or left on one where there is no other."""
     mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
-    ways, rows = ["eager", "jit", "grad", "shard_map"], []
+
+    def prepare(case, inputs):
+        pair = case.ours, functools.partial(case.baseline, lambda x: lax.psum(x, "data"))
+        specs = {"in_specs": P("data"), "out_specs": P("data") if jax.eval_shape(case.ours, *inputs).ndim else P()}
+        split = [jax.jit(jax.shard_map(function, mesh=mesh, **specs)) for function in pair]
+        return split, jax.device_put(inputs, NamedSharding(mesh, P("data")))
+
+    yield from rows(prepare)
+
+
+@table("Without `jit`")
+def eager():
+    """Neither jaxloss nor the baseline is wrapped in `jit` by the caller."""
+    yield from rows(lambda case, inputs: (on_one_device(case), inputs))
+
+
+@table("Tracing and compiling")
+def building():
+    """Once, on the large input, with JAX's caches cleared."""
     for name, case in CASES.items():
-        if only in name:
-            sizes = [measure(case, length, mesh) for length in case.lengths]
-            inputs, pair = case.inputs(case.lengths[-1]), (case.ours, functools.partial(case.baseline, lambda x: x))
-            ours, base = np.median([[sum(build_seconds(f, inputs)) for f in pair] for _ in range(3)], axis=0)
-            cells = [cell(size[way] for size in sizes) if way in sizes[0] else "" for way in ways]
-            rows.append([f"`{name}`", *cells, f"{1e3 * ours:.0f} / {1e3 * base:.0f}"])
-    print(machine())
-    print(tabulate(rows, ["function", *ways, "trace and compile, ms (jaxloss / baseline)"], "github"))
-    print(f"\nimport jaxloss, after jax and chex: {import_milliseconds():.0f} ms")
+        inputs = case.inputs(case.lengths[-1])
+        ours, baseline = (round(1e3 * sum(build_seconds(function, inputs))) for function in on_one_device(case))
+        yield {"function": name, "jaxloss, ms": ours, "baseline, ms": baseline}
+
+
+@table("Importing")
+def importing():
+    """In a process that has imported jax and chex."""
+    script = "import time, jax, chex; t = time.perf_counter(); import jaxloss; print(time.perf_counter() - t)"
+    seconds = statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
+    yield {"statement": "`import jaxloss`", "time, ms": round(1e3 * seconds)}
 
 
 if __name__ == "__main__":
-    main()
+    jax.config.update("jax_num_cpu_devices", 2)
+    main(jitted, differentiated, sharded, eager, building, importing)

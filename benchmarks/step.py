@@ -7,42 +7,47 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from tabulate import tabulate
-from timing import build_seconds, machine, race, temporary_mib
 
 import jaxloss
+from benchmarks.harness import main, table
+from benchmarks.shapes import DECODERS
+from benchmarks.timing import build_seconds, race, temporary_mib
 
-VOCAB, EXPERTS = 1024, 16
+ON_CPU = jax.default_backend() == "cpu"
+MODEL, ROWS, LENGTH = ("Pythia-14M", 16, 64) if ON_CPU else ("GPT-2", 32, 1024)
+SHAPE, EXPERTS = DECODERS[MODEL], 16
 
 
-def make_inputs(layers, width, rows, length):
-    rng = np.random.default_rng(0)
+def make_inputs():
+    rng, width = np.random.default_rng(0), SHAPE.width
 
-    def matrix(*shape):
-        return jnp.asarray(rng.normal(0, shape[0] ** -0.5, shape), jnp.float32)
+    def matrices(*shape):
+        return jnp.asarray(rng.normal(0, shape[-2] ** -0.5, shape), jnp.float32)
 
     shapes = {
         "qkv": (width, 3 * width),
+        "out": (width, width),
         "up": (width, 4 * width),
         "down": (4 * width, width),
         "router": (width, EXPERTS),
     }
-    blocks = [{name: matrix(*shape) for name, shape in shapes.items()} for _ in range(layers)]
-    params = {"embed": matrix(width, VOCAB).T, "layers": blocks}
-    tokens, labels = rng.integers(0, VOCAB, (2, rows, length))
-    labels[np.arange(length) >= 1 + length * rng.random((rows, 1)) ** 2] = -100
+    layers = {name: matrices(SHAPE.layers, *shape) for name, shape in shapes.items()}
+    tokens, labels = rng.integers(0, SHAPE.vocab, (2, ROWS, LENGTH))
+    labels[np.arange(LENGTH) >= 1 + LENGTH * rng.random((ROWS, 1)) ** 2] = -100
+    params = {"embed": matrices(width, SHAPE.vocab).T, "layers": layers}
     return params, {"tokens": jnp.asarray(tokens), "labels": jnp.asarray(labels)}
 
 
 def transformer(params, tokens):
     """Logits, and the logits of routers that are dead code unless a balance loss reads them."""
-    x, router_logits = params["embed"][tokens], []
-    for layer in params["layers"]:
-        q, k, v = jnp.split(jax.nn.standardize(x) @ layer["qkv"], 3, -1)
-        x += jax.nn.softmax(q @ k.mT * q.shape[-1] ** -0.5, where=jnp.tri(x.shape[1], dtype=bool)) @ v
-        router_logits.append(x @ layer["router"])
-        x += jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"]
-    return jax.nn.standardize(x) @ params["embed"].T, router_logits
+
+    def block(x, layer):
+        heads = (jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], 3 * SHAPE.heads, -1)
+        x += jax.nn.dot_product_attention(*jnp.split(heads, 3, 2), is_causal=True).reshape(x.shape) @ layer["out"]
+        return x + jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"], x @ layer["router"]
+
+    x, router_logits = lax.scan(block, params["embed"][tokens], params["layers"])
+    return jax.nn.standardize(x) @ params["embed"].T, list(router_logits)
 
 
 def summed_loss(params, batch):
@@ -111,45 +116,52 @@ def unsplit_gradient(params, batch):
 
 
 def compare(steps, inputs, pieces):
-    """For each step: its milliseconds, their ratio to the first step's, its memory, and its gradient."""
-    compiled = {
+    """For each step: its name, its time and memory beside the first step's, and its compiled program."""
+    programs = {
         name: jax.jit(functools.partial(step, pieces=pieces)).lower(*inputs).compile() for name, step in steps.items()
     }
-    seconds = race({name: functools.partial(step, *inputs) for name, step in compiled.items()}, seconds=12)
-    for name, step in compiled.items():
-        yield (
-            name,
-            1e3 * seconds[name],
-            seconds[name] / seconds[next(iter(steps))],
-            temporary_mib(step),
-            flat(step(*inputs)[1]),
-        )
+    seconds = race({name: functools.partial(program, *inputs) for name, program in programs.items()})
+    first = next(iter(steps))
+    for name, program in programs.items():
+        times = {"time, ms": 1e3 * seconds[name], f"÷ {first}": seconds[name] / seconds[first]}
+        yield name, times | {"temporary MiB": temporary_mib(program)}, program
 
 
-def main():
-    show = functools.partial(tabulate, tablefmt="github", floatfmt=".3g")
-    print(machine())
-    rows = []
-    for layers, width, batch, length, pieces in [(2, 64, 16, 32, 4), (4, 192, 32, 96, 4), (4, 192, 32, 96, 16)]:
-        inputs = make_inputs(layers, width, batch, length)
-        exact = unsplit_gradient(*inputs)
-        for name, *figures, grads in compare(STEPS, inputs, pieces):
-            error = np.linalg.norm(grads - exact) / np.linalg.norm(exact)
-            rows.append([f"{layers} × {width}", f"{batch} × {length}", pieces, name, *figures, error])
-    print(
-        show(rows, ["layers × width", "batch", "micro-batches", "step", "ms", "÷ scan", "MiB", "gradient error"]), "\n"
-    )
+@table("Accumulating gradients")
+def accumulation():
+    """A dense transformer in float32, with rows of uneven length. The hand-written scan divides optax's summed loss by
+    the number of tokens in the batch. optax's two accumulators average the micro-batches' means, as they are usually
+    used. The gradient error, measured on CPUs, is the relative distance from the unsplit gradient in float64.
+    """
+    inputs = make_inputs()
+    exact = unsplit_gradient(*inputs) if ON_CPU else None
+    for pieces in (4, 16) if ON_CPU else (4,):
+        for name, figures, program in compare(STEPS, inputs, pieces):
+            row = {"model": MODEL, "tokens": ROWS * LENGTH, "micro-batches": pieces, "step": name, **figures}
+            if ON_CPU:
+                row["gradient error"] = np.linalg.norm(flat(program(*inputs)[1]) - exact) / np.linalg.norm(exact)
+            yield row
 
-    scopes = {scope: functools.partial(with_jaxloss, scope=scope) for scope in ("microbatch", "sequence", "batch")}
-    rows = [row[:-1] for row in compare(scopes, make_inputs(4, 192, 32, 96), 4)]
-    print(show(rows, ["balance scope", "ms", "÷ microbatch", "MiB"]), "\n")
 
-    inputs, names = make_inputs(24, 64, 16, 32), ["hand-written scan", "jaxloss"]
-    steps = [functools.partial(STEPS[name], pieces=4) for name in names]
-    times = np.median([[build_seconds(step, inputs) for step in steps] for _ in range(5)], axis=0)
-    rows = [[name, *t, t.sum() / times[0].sum()] for name, t in zip(names, times, strict=True)]
-    print(show(rows, ["24 layers", "trace and lower, s", "compile, s", "total ÷ scan"]))
+@table("The cost of an exact balance loss")
+def balance():
+    """The same model with a router of 16 experts in each layer, in four micro-batches. With `scope="batch"` the layers
+    run forward once more, to count the experts.
+    """
+    steps = {scope: functools.partial(with_jaxloss, scope=scope) for scope in ("microbatch", "sequence", "batch")}
+    for scope, figures, _ in compare(steps, make_inputs(), 4):
+        yield {"model": MODEL, "scope": scope, **figures}
+
+
+@table("Tracing and compiling")
+def building():
+    """The first table's step in four micro-batches, with JAX's caches cleared."""
+    inputs = make_inputs()
+    for name in "hand-written scan", "jaxloss":
+        step = functools.partial(STEPS[name], pieces=4)
+        tracing, compiling = np.median([build_seconds(step, inputs) for _ in range(3 if ON_CPU else 1)], axis=0)
+        yield {"model": MODEL, "step": name, "trace and lower, s": tracing, "compile, s": compiling}
 
 
 if __name__ == "__main__":
-    main()
+    main(accumulation, balance, building)

@@ -1,0 +1,73 @@
+"""Run the benchmarks on the device that is present, save the results, and redraw docs/benchmarks.md."""
+
+import argparse
+import subprocess
+import sys
+
+from benchmarks.harness import page, results
+from benchmarks.harness.parts import Part, run_parts
+
+GPU_SECONDS = 560  # leaves time to start and to redraw within ten minutes
+
+
+def scripts() -> list[str]:
+    """The modules that declare tables. The one with the most programs to compile is last."""
+    paths = (results.ROOT / "benchmarks").glob("[!_]*.py")
+    names = [path.stem for path in paths if "\n@table(" in path.read_text("utf-8")]
+    return sorted(names, key=lambda name: (name == "interfaces", name))
+
+
+def benchmark_parts(names: list[str], smoke: bool) -> list[Part]:
+    options = ["--smoke"] if smoke else []
+    return [
+        # Under a time limit the interfaces get what is left over. The rows that they reach are kept.
+        Part(
+            name,
+            [sys.executable, "-m", f"benchmarks.{name}", *options],
+            *((0.3, False) if name == "interfaces" else ()),
+        )
+        for name in names
+    ]
+
+
+def kernel_test_parts(share: float) -> list[Part]:
+    """One part for each file with tests that are marked ``kernel``. Together they get `share` of the time."""
+    paths = sorted((results.ROOT / "tests").rglob("test_*.py"))
+    files = [str(path.relative_to(results.ROOT)) for path in paths if "pytest.mark.kernel" in path.read_text("utf-8")]
+    # A kernel that faults kills its process. Under xdist that is a worker, and the other tests still run.
+    pytest = [sys.executable, "-m", "pytest", "--quiet", "-m", "kernel", "--numprocesses=auto", "--maxprocesses=6"]
+    return [Part(file, [*pytest, file], share / len(files)) for file in files]
+
+
+def has_gpu() -> bool:
+    # In another process, because a backend that started here would keep the GPU's memory.
+    return subprocess.call([sys.executable, "-c", "import jax; exit(jax.default_backend() != 'gpu')"]) == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("run.py benchmark", description=__doc__)
+    parser.add_argument("scripts", nargs="*", metavar="script", help=f"any of {', '.join(scripts())}; all by default")
+    parser.add_argument("--smoke", action="store_true", help="measure one row of each table, and save nothing")
+    parser.add_argument("--redraw", action="store_true", help="only redraw the page from the saved results")
+    parser.add_argument("--gpu", action="store_true", help="test the kernels first, and finish within ten minutes")
+    options = parser.parse_args()
+    if unknown := set(options.scripts) - set(scripts()):
+        parser.error(f"there is no script {min(unknown)!r}: choose from {', '.join(scripts())}")
+
+    parts = benchmark_parts(options.scripts or scripts(), options.smoke)
+    if options.redraw:
+        passed = True
+    elif options.gpu:
+        if not has_gpu():
+            sys.exit("JAX finds no GPU. `run.py test` runs the kernels in the interpreter instead.")
+        passed = run_parts(kernel_test_parts(sum(part.share for part in parts)) + parts, GPU_SECONDS)
+    else:
+        passed = run_parts(parts)
+    if not options.smoke:
+        page.redraw(results.load())
+        print("Redrew docs/benchmarks.md and docs/plots from benchmarks/results.")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

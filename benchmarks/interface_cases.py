@@ -1,0 +1,179 @@
+"""Every array function of jaxloss, with the obvious hand-written version and inputs of three sizes."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+import jaxloss
+
+RNG = np.random.default_rng(0)
+HEAD_LENGTHS, ROUTER_LENGTHS = (1, 32, 320), (1, 512, 5120)
+
+
+class Case(NamedTuple):
+    ours: Callable
+    baseline: Callable  # takes a function that sums over devices, then the inputs
+    inputs: Callable  # from a number of tokens a row, to arrays that are all split on axis 0
+    lengths: tuple[int, ...] = (8, 13_104, 131_040)
+    has_gradient: bool = True
+
+
+def floats(*shape):
+    return jnp.asarray(RNG.random(shape, np.float32))
+
+
+def labels(n, vocab=1000, rows=8):
+    return jnp.asarray(np.where(RNG.random((rows, n)) < 0.3, -100, RNG.integers(0, vocab, (rows, n))))
+
+
+def mask(n):
+    return labels(n) >= 0
+
+
+def segments(n):
+    return jnp.asarray(1 + np.cumsum(RNG.random((8, n)) < 0.01, axis=1))
+
+
+def mean(total, values, mask):
+    return total(jnp.where(mask, values, 0).sum()) / jnp.maximum(total(mask.sum()), 1)
+
+
+def row_mean(total, values, mask):
+    lengths = mask.sum(-1)
+    return mean(total, jnp.where(mask, values, 0).sum(-1) / jnp.maximum(lengths, 1), lengths > 0)
+
+
+def packed_mean(total, values, mask, ids):
+    per_document = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=ids.shape[1] + 1))
+    weights = jnp.where(ids != 0, mask, 0).astype(values.dtype)
+    lengths = per_document(weights, ids)
+    return mean(total, per_document(values * weights, ids) / jnp.where(lengths > 0, lengths, 1), lengths > 0)
+
+
+def shift(total, labels, ids):
+    inside = (ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] != 0)
+    return jnp.pad(jnp.where(inside, labels[:, 1:], -100), ((0, 0), (0, 1)), constant_values=-100)
+
+
+def cross_entropy(total, logits, labels):
+    return mean(total, optax.softmax_cross_entropy_with_integer_labels(logits, labels), labels != -100)
+
+
+def log_probs(total, hidden, labels):
+    return jnp.where(labels != -100, -optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel(), labels), 0)
+
+
+@functools.cache
+def kernel():
+    with jax.ensure_compile_time_eval():
+        return floats(128, 8000) / 8
+
+
+def balance(total, logits, mask):
+    chosen = jax.nn.one_hot(lax.top_k(logits, 4)[1], logits.shape[-1]).sum(-2)
+    share, probability = (total(jnp.where(mask[..., None], x, 0).sum((0, 1))) for x in (chosen, jax.nn.softmax(logits)))
+    return logits.shape[-1] * (share @ probability) / 4 / total(mask.sum()) ** 2
+
+
+def accumulate(total, x, mask):
+    count = total(mask.sum())
+
+    def add(carry, piece):
+        loss, grad = jax.value_and_grad(lambda w: total(jnp.where(piece[1], w * piece[0], 0).sum()) / count)(1.0)
+        return carry + loss + grad, None
+
+    return lax.scan(add, 0.0, (x.reshape(2, len(x) // 2, -1), mask.reshape(2, len(x) // 2, -1)))[0]
+
+
+def merged(x, mask):
+    return jaxloss.compute(jaxloss.merge(jaxloss.masked_mean(x, mask), 2 * jaxloss.masked_mean(x, ~mask)))
+
+
+def packed(x, mask, ids):
+    return jaxloss.sequence_mean(x, mask, segment_ids=ids).compute()
+
+
+def tokens(n):
+    return floats(8, n), mask(n)
+
+
+def head_inputs(n):
+    return floats(8, n, 128), labels(n, 8000)
+
+
+def router_inputs(n):
+    return floats(8, n, 64), mask(n)
+
+
+STEP = jaxloss.value_and_grad(lambda w, batch: jaxloss.masked_mean(w * batch[0], batch[1]), microbatches=2)
+CASES = {
+    "`count_loss_token`": Case(
+        lambda y: jaxloss.count_loss_token(y)[None], lambda _, y: (y != -100).sum()[None], lambda n: [labels(n)]
+    ),
+    "`count_global_tokens`": Case(
+        jaxloss.count_global_tokens, lambda total, y: total((y != -100).sum()), lambda n: [labels(n)]
+    ),
+    "`shift_labels`": Case(
+        lambda y, ids: jaxloss.shift_labels(y, segment_ids=ids), shift, lambda n: [labels(n), segments(n)]
+    ),
+    "`mean_global_loss`": Case(
+        lambda x: jaxloss.mean_global_loss(x, 3, 12, 2), lambda _, x: x * 3 / 12 * 2, lambda n: [floats(2)], (1,)
+    ),
+    "`regularizer`": Case(
+        lambda x: jaxloss.regularizer(x.sum()).compute(())[None], lambda _, x: x.sum()[None], lambda n: [floats(8, n)]
+    ),
+    "`masked_mean`": Case(lambda *args: jaxloss.masked_mean(*args).compute(), mean, tokens),
+    "`merge`, `compute`": Case(
+        merged,
+        lambda total, x, m: (
+            total(jnp.where(m, x, 0).sum() + 2 * jnp.where(~m, x, 0).sum()) / total(m.sum() + (~m).sum())
+        ),
+        tokens,
+    ),
+    "`sequence_mean`": Case(lambda *args: jaxloss.sequence_mean(*args).compute(), row_mean, tokens),
+    "`sequence_mean`, packed": Case(packed, packed_mean, lambda n: [*tokens(n), segments(n)]),
+    "`sequence_mean`, packed, weights": Case(packed, packed_mean, lambda n: [floats(8, n), floats(8, n), segments(n)]),
+    "`value_and_grad`": Case(lambda *batch: sum(STEP(1.0, batch)), accumulate, tokens),
+    "`cross_entropy`": Case(
+        lambda *args: jaxloss.cross_entropy(*args).compute(),
+        cross_entropy,
+        lambda n: [floats(8, n, 8000), labels(n, 8000)],
+        HEAD_LENGTHS,
+    ),
+    "`linear_cross_entropy`": Case(
+        lambda x, y: jaxloss.linear_cross_entropy(x, kernel(), y).compute(),
+        lambda total, x, y: cross_entropy(total, x @ kernel(), y),
+        head_inputs,
+        HEAD_LENGTHS,
+    ),
+    "`token_log_probs`": Case(
+        lambda x, y: jaxloss.token_log_probs(x, kernel(), y), log_probs, head_inputs, HEAD_LENGTHS
+    ),
+    "`load_balancing_loss`": Case(
+        lambda x, m: jaxloss.load_balancing_loss(x, top_k=4, mask=m).compute(), balance, router_inputs, ROUTER_LENGTHS
+    ),
+    "`router_z_loss`": Case(
+        lambda x, m: jaxloss.router_z_loss(x, mask=m).compute(),
+        lambda total, x, m: mean(total, jax.nn.logsumexp(x, -1) ** 2, m),
+        router_inputs,
+        ROUTER_LENGTHS,
+    ),
+    "`cal_aux_loss`": Case(
+        lambda p, d: jaxloss.cal_aux_loss(p, d, None, None, 64, False, 1)[0][None],
+        lambda _, p, d: 64 * (p.mean(0) @ d.mean(0))[None],
+        lambda n: [floats(8 * n, 64), (floats(8 * n, 64) < 0.1).astype(jnp.int32)],
+        ROUTER_LENGTHS,
+    ),
+    "`update_expert_bias`": Case(
+        lambda bias, counts: jaxloss.update_expert_bias(bias, counts, rate=0.01),
+        lambda _, bias, counts: bias + 0.01 * jnp.sign(counts.mean(-1, keepdims=True) - counts),
+        lambda n: [floats(8, n), abs(labels(n))],
+        (8, 256, 2560),
+    ),
+}
