@@ -1,7 +1,19 @@
-"""Cross-entropy, from logits or fused with the output head."""
+"""Losses and statistics of a language model's output, from logits or fused with the head."""
 
 from jaxloss.lm.cross_entropy import cross_entropy
-from jaxloss.lm.linear import linear_cross_entropy, token_log_probs
+from jaxloss.lm.divergence import linear_divergence
+from jaxloss.lm.linear import TokenStatistics, linear_cross_entropy, token_log_probs, token_statistics
 from jaxloss.lm.sequences import sequence_mean, shift_labels
+from jaxloss.lm.terms import CrossEntropy
 
-__all__ = ["cross_entropy", "linear_cross_entropy", "sequence_mean", "shift_labels", "token_log_probs"]
+__all__ = [
+    "CrossEntropy",
+    "TokenStatistics",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "linear_divergence",
+    "sequence_mean",
+    "shift_labels",
+    "token_log_probs",
+    "token_statistics",
+]

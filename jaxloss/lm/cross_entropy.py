@@ -4,19 +4,23 @@ import functools
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import accumulation_dtype, as_array, as_int, check_rank
-from jaxloss.core.means import Mean, total_weight
-from jaxloss.core.mesh import Axes, AxisName
+from jaxloss.core.checks import accumulation_dtype, as_array, check_rank
+from jaxloss.core.means import Mean
+from jaxloss.core.mesh import AxisName
 from jaxloss.core.partial_loss import PartialLoss
-from jaxloss.lm.per_token import Options, losses_and_slopes, refuse_option_gradients
-from jaxloss.lm.targets import as_options, as_targets, token_weights
-from jaxloss.ops.partition import Split, on_shards, token_dims
+from jaxloss.lm.targets import Classes, as_classes, as_options, as_targets, weigh_labels
+from jaxloss.lm.terms import mean_term
+from jaxloss.ops import compat, partition
+from jaxloss.ops.head import reference
+from jaxloss.ops.head.contract import Options, Request, Statistics
+from jaxloss.ops.head.op import refuse_option_gradients
+from jaxloss.ops.head.vocabulary import Vocabulary
 
 
 def cross_entropy(
@@ -28,6 +32,9 @@ def cross_entropy(
     label_smoothing: ArrayLike = 0.0,
     z_loss: ArrayLike = 0.0,
     softcap: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    vocab_size: int | None = None,
+    metrics: bool = False,
     vocab_axis_name: AxisName = None,
 ) -> PartialLoss:
     """The mean over tokens of ``logsumexp(z) − (1 − ε)·z[label] − ε·mean(z) + z_loss·logsumexp(z)²``.
@@ -41,7 +48,12 @@ def cross_entropy(
       label_smoothing: ε (Szegedy et al., 2016, arXiv:1512.00567).
       z_loss: the coefficient of PaLM's z-loss (Chowdhery et al., 2022, arXiv:2204.02311).
       softcap: if given, ``z = softcap·tanh(logits / softcap)``; otherwise ``z = logits``.
-      vocab_axis_name: the ``shard_map`` axis that splits ``V`` into contiguous blocks.
+      temperature: divides the logits in float32, after the soft cap.
+      vocab_size: the number of real classes, if `logits` is padded. The rest do not exist, like any class whose logit
+        is ``-inf``: they get no probability, no share of ε and no gradient, and a label must not name them.
+      metrics: give the term ``.accuracy``, ``.nll`` and ``.z`` too. See `CrossEntropy`.
+      vocab_axis_name: the ``shard_map`` axis that splits ``V`` into contiguous blocks. All devices along it must
+        hold the same tokens; otherwise the loss and gradient are NaN.
 
     >>> loss = cross_entropy([[2.0, 0.0], [9.0, 9.0]], [0, -100])
     >>> print(f"{loss.compute():.5f}", loss.count)
@@ -49,67 +61,63 @@ def cross_entropy(
     """
     logits = as_array("logits", logits, "floating-point")
     check_rank("logits", logits, 1, "[..., vocabulary]")
-    axes = mesh.named_axes(vocab_axis_name, "vocab_axis_name")
-    ignore_index = as_int("ignore_index", ignore_index)
-    vocab_size = logits.shape[-1] * lax.axis_size(axes)
-    labels, weights = as_targets(labels, weights, logits.shape[:-1], vocab_size, ignore_index)
-    options = as_options(label_smoothing, z_loss, softcap)
-    return _cross_entropy(logits, labels, weights, options, vocab_size, ignore_index, axes).replicated_over(axes)
+    classes = as_classes(logits.shape[-1], vocab_size, vocab_axis_name, ignore_index)
+    labels, weights = as_targets(labels, weights, logits.shape[:-1], classes)
+    options = as_options(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap, temperature=temperature)
+    return _cross_entropy(classes, bool(metrics), logits, labels, weights, options).replicated_over(classes.axes)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _cross_entropy(
-    logits: jax.Array,
-    labels: jax.Array,
-    weights: jax.Array | None,
-    options: Options,
-    vocab_size: int,
-    ignore_index: int,
-    vocab_axes: Axes,
+    classes: Classes, metrics: bool, logits: jax.Array, labels: jax.Array, weights: Any, options: Options
 ) -> Mean:
-    labels, counted, scale = token_weights(labels, weights, vocab_size, ignore_index, accumulation_dtype(logits.dtype))
-    inputs = mesh.vary_alike((logits, labels, scale, options), vocab_axes)
-    return Mean.of(total=mesh.psum(_summed_loss(vocab_axes, *inputs), vocab_axes), weight=total_weight(counted))
+    labels, counted, scale = weigh_labels(labels[..., None], weights, classes, accumulation_dtype(logits.dtype))
+    inputs = mesh.vary_alike((logits, labels, scale, options), classes.axes)
+    return mean_term(*_summed_loss(classes, metrics, *inputs), counted, scale, classes.axes)
 
 
-def _loss_and_slopes(vocab_axes: Axes, logits: jax.Array, *others: Any) -> tuple[jax.Array, ...]:
-    def local(split: Split, *shards: Any) -> tuple[jax.Array, jax.Array]:
-        losses, slopes = losses_and_slopes(*shards, vocab_axes=split["vocab"])
-        return losses.sum(), slopes
+def _loss_and_gradient(classes: Classes, metrics: bool, logits: jax.Array, *others: Any) -> tuple[Any, ...]:
+    """The loss and the metrics' statistics, as parts of a sum over the vocabulary's shards; and the gradient."""
+    device_mesh = partition.mesh_of(jax.typeof(logits))
+    # XLA aborts on some gathers inside a partly manual shard_map.
+    indexable = not (device_mesh.manual_axes and device_mesh.auto_axes)
 
-    tokens = token_dims(logits.ndim - 1)
-    return on_shards(
+    def local(split: partition.Split, logits: jax.Array, labels: jax.Array, scale: jax.Array, options: Options) -> Any:
+        vocabulary = Vocabulary(logits.shape[-1], split["vocab"], indexable)
+        if classes.is_padded:
+            logits = jnp.where(jnp.expand_dims(vocabulary.is_real(classes.size), range(scale.ndim)), logits, -jnp.inf)
+        options = jax.tree.map(lambda option: option.astype(scale.dtype), options)
+        request = Request("cross_entropy", metrics=metrics)
+        losses, found, gradient = reference.cross_entropy(request, logits, labels, scale, options, vocabulary)
+        reported = (found.log_probs, found.log_normalizer, found.correct) if metrics else ()
+        return gradient, *vocabulary.on_first_shard((losses.sum(), *reported))
+
+    tokens = partition.token_dims(logits.ndim - 1)
+    gradient, loss, *reported = partition.on_shards(
         local,
         [logits, *others],
-        in_dims=[(*tokens, "vocab"), tokens, tokens, ()],
-        out_dims=[(), (*tokens, "vocab")],
-        manual={"vocab": vocab_axes},
-        opaque=False,
+        in_dims=[(*tokens, "vocab"), (*tokens, None), tokens, ()],
+        out_dims=[(*tokens, "vocab"), (), *([(*tokens, None), tokens, tokens] if metrics else [])],
+        manual={"vocab": classes.axes},
     )
+    return loss, Statistics(*reported[:2], correct=reported[2] if metrics else None), gradient
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _summed_loss(
-    vocab_axes: Axes, logits: jax.Array, labels: jax.Array, scale: jax.Array, options: Options
-) -> jax.Array:
-    return _loss_and_slopes(vocab_axes, logits, labels, scale, options)[0]
+    classes: Classes, metrics: bool, logits: jax.Array, labels: jax.Array, scale: jax.Array, options: Options
+) -> tuple[jax.Array, Statistics]:
+    return _loss_and_gradient(classes, metrics, logits, labels, scale, options)[:2]
 
 
 @functools.partial(_summed_loss.defjvp, symbolic_zeros=True)
-def _summed_loss_jvp(vocab_axes: Axes, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """Autodiff would multiply an ignored token's NaN logits by zero, where the slopes select a zero."""
-    refuse_option_gradients(jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents[-1]))
-    loss, slopes = _loss_and_slopes(vocab_axes, *primals)
-    tangent = lax.platform_dependent(tangents[0], cpu=_unfused, default=lambda tangent: tangent)
-    return loss, (slopes * tangent.astype(slopes.dtype)).sum()
-
-
-def _unfused(tangent: jax.Array) -> jax.Array:
-    """`tangent`, as a boundary to fusion. A CPU otherwise computes the gradient again for each matmul that reads it."""
-    can_scatter = tangent.size and tangent.dtype.itemsize >= 4 and not any(jax.typeof(tangent).sharding.spec)
-    if jax.__version_info__ >= (0, 11) or not can_scatter:
-        return lax.optimization_barrier(tangent)
-    # JAX 0.10 fuses across barriers, but not across a scatter, even one that lands nowhere. In 16 bits that costs
-    # a float32 copy.
-    nowhere = tuple(np.array([size, size + 1]) for size in tangent.shape)
-    return tangent.at[nowhere].set(0, mode="drop", unique_indices=True)
+def _summed_loss_jvp(classes: Classes, metrics: bool, primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    """Autodiff would multiply an ignored token's NaN logits by zero, where the reference selects a zero."""
+    refuse_option_gradients(jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents[-1]))
+    loss, statistics, gradient = _loss_and_gradient(classes, metrics, *primals)
+    # A CPU would otherwise compute the gradient again for each matmul that reads it.
+    tangent = lax.platform_dependent(tangents[0], cpu=compat.fusion_boundary, default=lambda tangent: tangent)
+    return (loss, statistics), (
+        (gradient * tangent.astype(gradient.dtype)).sum(),
+        jax.tree.map(jnp.zeros_like, statistics),
+    )

@@ -1,68 +1,124 @@
-"""Checking the labels, weights and options that every cross-entropy takes."""
+"""Checking the labels, weights and options that every head takes."""
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax import lax
+from jax.typing import DTypeLike
 
-from jaxloss.core.checks import as_array, as_scalar, as_weights, check_shape, concrete, sanitize_weights
+from jaxloss.core import mesh
+from jaxloss.core.checks import (
+    as_array,
+    as_int,
+    as_scalar,
+    as_weights,
+    check_shape,
+    concrete,
+    nan_unless,
+    sanitize_weights,
+)
+from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.tokens import signed
-from jaxloss.lm.per_token import Options
+from jaxloss.ops.head.contract import Options
 
-_RULES: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "label_smoothing": ("between 0 and 1", lambda x: (x >= 0) & (x <= 1)),
-    "z_loss": ("finite and non-negative", lambda x: (x >= 0) & (x < jnp.inf)),
-    "softcap": ("finite and positive, or None", lambda x: (x > 0) & (x < jnp.inf)),
+_POSITIVE = "finite and positive", lambda x: (x > 0) & (x < jnp.inf)
+_RULES: dict[str, tuple[str, Callable[[Any], Any], float | None]] = {  # what is wanted, its test, and what is "off"
+    "label_smoothing": ("between 0 and 1", lambda x: (x >= 0) & (x <= 1), 0),
+    "z_loss": ("finite and non-negative", lambda x: (x >= 0) & (x < jnp.inf), 0),
+    "softcap": (*_POSITIVE, None),
+    "temperature": (*_POSITIVE, 1),
 }
 
 
-def as_options(label_smoothing: ArrayLike, z_loss: ArrayLike, softcap: ArrayLike | None) -> Options:
-    return Options(*map(_as_option, _RULES, (label_smoothing, z_loss, softcap)))
+def as_options(prefix: str = "", **values: Any) -> Options:
+    return Options(**{name: _as_option(prefix + name, value, *_RULES[name]) for name, value in values.items()})
 
 
-def _as_option(name: str, value: Any) -> Any:
-    wanted, is_valid = _RULES[name]
+def _as_option(name: str, value: Any, wanted: str, is_valid: Callable[[Any], Any], off: float | None) -> Any:
     if value is None:
         return None
     option: Any = float(value) if isinstance(value, numbers.Real) else as_scalar(name, value)
     known = option if isinstance(option, float) else concrete(option)
     if known is None:
-        return jnp.where(is_valid(option), option, jnp.nan)
+        return option * nan_unless(is_valid(option), option.dtype)
     if not is_valid(known):
         raise ValueError(f"{name} is {value}, but must be {wanted}.")
-    return None if known == 0 else option
+    return None if known == off else option
 
 
-def as_targets(
-    labels: ArrayLike, weights: ArrayLike | None, shape: tuple[int, ...], vocab_size: int, ignore_index: int
-) -> tuple[jax.Array, jax.Array | None]:
-    """`labels` and `weights` as arrays of `shape`, refused if they are concrete and wrong."""
-    if vocab_size == 0:
+class Classes(NamedTuple):
+    """What is known of the vocabulary when tracing."""
+
+    size: int
+    """The number of real classes, on all devices."""
+    is_padded: bool
+    axes: Axes
+    ignore_index: int
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self.size if self.is_padded else None
+
+
+def as_classes(width: int, vocab_size: Any, vocab_axis_name: AxisName, ignore_index: Any = -100) -> Classes:
+    """For logits or a kernel with `width` columns on this device."""
+    axes = mesh.named_axes(vocab_axis_name, "vocab_axis_name")
+    if not (columns := width * lax.axis_size(axes)):
         raise ValueError("The vocabulary, which is the last axis of logits or kernel, is empty.")
+    size = columns if vocab_size is None else as_int("vocab_size", vocab_size, minimum=1)
+    if size > columns:
+        raise ValueError(f"vocab_size is {size}, but must be at most the {columns} columns of logits or kernel.")
+    return Classes(size, size < columns, axes, as_int("ignore_index", ignore_index))
+
+
+def as_targets(labels: Any, weights: Any, shape: tuple[int, ...], classes: Classes) -> tuple[jax.Array, Any]:
+    """`labels` and `weights` as arrays of `shape`, refused if they are concrete and wrong."""
     labels = as_array("labels", labels, "integer")
     check_shape("labels", labels, shape, "one class index per token")
     weights = None if weights is None else as_weights("weights", weights, shape)
     known, known_weights = concrete(labels), True if weights is None else concrete(weights)
     if known is not None and known_weights is not None:
-        bad = known[((known < 0) | (known >= vocab_size)) & (known != ignore_index) & (known_weights != 0)]
-        if bad.size:
-            raise ValueError(
-                f"labels holds {bad[0]}, but must be in [0, {vocab_size}) or equal ignore_index={ignore_index}."
-            )
+        size, ignore_index = classes.size, classes.ignore_index
+        if (bad := known[((known < 0) | (known >= size)) & (known != ignore_index) & (known_weights != 0)]).size:
+            raise ValueError(f"labels holds {bad[0]}, but must be in [0, {size}) or equal ignore_index={ignore_index}.")
     return labels, weights
 
 
-def token_weights(
-    labels: jax.Array, weights: jax.Array | None, vocab_size: int, ignore_index: int, dtype: DTypeLike
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Signed labels; each token's weight in the denominator; and in the loss, where a bad label's is NaN."""
+def weigh_labels(labels: jax.Array, weights: Any, classes: Classes, dtype: DTypeLike) -> tuple[jax.Array, ...]:
+    """For `labels` that are ``[*tokens, k]``.
+
+    Returns:
+      The labels in int32, with -1 for the ignored ones; each token's weight in the denominator; and its weight in the
+      loss, which is NaN if a label is bad.
+    """
     labels = signed(labels)
-    counted = labels != ignore_index
+    given, in_range = labels != classes.ignore_index, (labels >= 0) & (labels < classes.size)
+    counted = given.any(-1)
     if weights is not None:
         weights = sanitize_weights(weights, dtype)
         counted = jnp.where(counted, weights, jnp.zeros((), weights.dtype))
+    labels = jnp.where(given, jnp.where(in_range, labels, 0), -1).astype(jnp.int32)
     scale = counted.astype(dtype)
-    return labels, counted, jnp.where((scale == 0) | ((labels >= 0) & (labels < vocab_size)), scale, jnp.nan)
+    scale *= nan_unless((scale == 0) | (in_range | ~given).all(-1), dtype)
+    return labels, counted, scale * agreement((labels, scale), classes.axes, dtype)
+
+
+def agreement(per_token: Any, axes: Axes, dtype: DTypeLike) -> jax.Array:
+    """A factor of 1 if the devices that share out the vocabulary hold the same tokens, and otherwise NaN.
+
+    Types cannot tell gathered copies from different tokens, so the values are compared. NaN weights also make every
+    token count, so that all devices run as many chunks.
+    """
+    axes = mesh.among(axes, mesh.varying_axes(per_token) + mesh.untracked(axes))
+    if not axes:
+        return jnp.ones((), dtype)
+    words = jnp.concatenate([_as_words(x) for x in jax.tree.leaves(mesh.vary(per_token, axes))])
+    highest, lowest = jnp.split(lax.pmax(jnp.concatenate([words, ~words]), axes), 2)
+    return nan_unless((highest == ~lowest).all(), dtype)
+
+
+def _as_words(x: jax.Array) -> jax.Array:
+    return (x if x.dtype == jnp.int32 else lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)).ravel()

@@ -6,14 +6,21 @@ import jax
 import numpy as np
 
 from jaxloss.core.checks import as_array, as_int, check_rank, check_shape, concrete
+from jaxloss.ops.op import check_implementation_name
+from jaxloss.ops.router.op import MOST_EXPERTS, kernels_can_take
 
 Stacks: TypeAlias = tuple[jax.Array, ...]
 """One array per layer, or a single array with all layers along ``layer_axis``."""
 
 
-def check_option(name: str, value: Any, options: tuple[str | None, ...]) -> None:
-    if not isinstance(value, str | None) or value not in options:
-        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, options))}.")
+def check_implementation(implementation: Any, name: str, x: jax.Array) -> None:
+    """Refuse a kernel that cannot take `x`, the argument called `name`: a named implementation never falls back."""
+    check_implementation_name(implementation)
+    if implementation in ("pallas", "interpret") and not kernels_can_take(x):
+        raise ValueError(
+            f"implementation is {implementation!r}, which takes up to {MOST_EXPERTS} experts and floats of 16 bits or "
+            f"more, but {name} is {x.dtype}{list(x.shape)}. Pass None or 'xla'."
+        )
 
 
 def as_logits(router_logits: Any, layer_axis: Any) -> tuple[Stacks, int | None]:

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxloss.core.checks import as_array, as_int, as_scalar, as_weights, check_shape, sanitize_weights
 from jaxloss.core.means import total_weight
-from jaxloss.moe.contract import Implementation
-from jaxloss.moe.dispatch import check_implementation
-from jaxloss.moe.statistics import column_sums
+from jaxloss.moe.arguments import check_implementation
+from jaxloss.ops.op import ImplementationName
+from jaxloss.ops.router.op import column_sums
 
 
 def cal_aux_loss(
@@ -26,7 +26,7 @@ def cal_aux_loss(
     moe_k: int,
     clip_min: ArrayLike = 1e-6,
     *,
-    implementation: Implementation = None,
+    implementation: ImplementationName = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Paddle's balance loss of this piece alone, after GShard (Lepikhin et al., 2020, arXiv:2006.16668).
 
@@ -91,7 +91,7 @@ def _cal_aux_loss(
     clip_min: jax.Array,
     num_experts: int,
     divisor: int,
-    implementation: Implementation,
+    implementation: ImplementationName,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     probabilities = column_sums(gate_prob, implementation)
     assignments = column_sums(dispatch_mask, implementation) if dispatch_mask.ndim == 2 else dispatch_mask

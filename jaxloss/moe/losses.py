@@ -15,10 +15,10 @@ from jaxloss.core.checks import accumulation_dtype, as_int
 from jaxloss.core.means import Mean, divide, total_weight
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss
-from jaxloss.moe.arguments import Stacks, as_choices, as_logits, as_mask, check_option, token_shape
-from jaxloss.moe.contract import Implementation, Request, Score, Statistics, Tokens
-from jaxloss.moe.dispatch import check_implementation
-from jaxloss.moe.statistics import router_statistics
+from jaxloss.moe.arguments import Stacks, as_choices, as_logits, as_mask, check_implementation, token_shape
+from jaxloss.ops.op import ImplementationName, check_option
+from jaxloss.ops.router.contract import Request, Routing, Score, Statistics
+from jaxloss.ops.router.op import router_statistics
 
 Layers: TypeAlias = ArrayLike | Sequence[ArrayLike]
 Scope: TypeAlias = Literal["batch", "sequence", "microbatch"]
@@ -63,7 +63,7 @@ def load_balancing_loss(
     scope: Scope = "batch",
     layer_axis: int | None = None,
     sequence_axis_name: AxisName = None,
-    implementation: Implementation = None,
+    implementation: ImplementationName = None,
 ) -> Balance:
     """The balance loss ``E · Σₑ fₑ·Pₑ``, averaged over layers: 1 when the `E` experts are used evenly.
 
@@ -122,12 +122,12 @@ def _load_balancing_loss(
     scope: Scope,
     layer_axis: int | None,
     axes: Axes,
-    implementation: Implementation,
+    implementation: ImplementationName,
 ) -> Balance:
     shape = token_shape(logits, layer_axis)
     row_axes = len(shape) - 1 if scope == "sequence" else 0
     request = Request(score, top_k if choices is None else None)
-    probabilities, counts, _ = _gather(request, implementation, logits, mask, choices, layer_axis, row_axes)
+    probabilities, counts, _ = _layer_statistics(request, implementation, logits, mask, choices, layer_axis, row_axes)
     # Tokens are counted from the mask alone, so that a sweep which needs only them does not run the model.
     probabilities, counts, tokens = mesh.psum((probabilities, counts, _real_tokens(mask, shape, row_axes)), axes)
     if choices is not None:
@@ -149,7 +149,7 @@ def router_z_loss(
     *,
     mask: ArrayLike | None = None,
     layer_axis: int | None = None,
-    implementation: Implementation = None,
+    implementation: ImplementationName = None,
 ) -> PartialLoss:
     """The mean of ``logsumexp(router_logits)²`` over tokens and layers, which keeps the logits small.
 
@@ -166,15 +166,15 @@ def router_z_loss(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _router_z_loss(
-    logits: Stacks, mask: jax.Array | None, layer_axis: int | None, implementation: Implementation
+    logits: Stacks, mask: jax.Array | None, layer_axis: int | None, implementation: ImplementationName
 ) -> Mean:
-    *_, z = _gather(Request(z=True), implementation, logits, mask, None, layer_axis, 0)
+    *_, z = _layer_statistics(Request(z=True), implementation, logits, mask, None, layer_axis, 0)
     return Mean.of(total=z.mean(), weight=_real_tokens(mask, token_shape(logits, layer_axis), 0))
 
 
-def _gather(
+def _layer_statistics(
     request: Request,
-    implementation: Implementation,
+    implementation: ImplementationName,
     logits: Stacks,
     mask: jax.Array | None,
     choices: Stacks | None,
@@ -190,7 +190,7 @@ def _gather(
             stack, chosen = jax.tree.map(lambda x: jnp.moveaxis(x, layer_axis, 0), (stack, chosen))
         real = None if mask is None else jnp.broadcast_to(mask.astype(bool)[..., None], (*stack.shape[:-1], 1))
         groups = row_axes + (layer_axis is not None)
-        return router_statistics(request, implementation, groups, Tokens(stack, real, chosen))
+        return router_statistics(request, implementation, groups, Routing(stack, real, chosen))
 
     # The layers of a list are read where they lie: stacking them would copy every logit.
     each = [of_stack(*pair) for pair in zip(logits, choices or [None] * len(logits), strict=True)]

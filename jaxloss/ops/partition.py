@@ -1,6 +1,10 @@
 """Running a function on each device's shard of its arguments, however the caller has sharded them.
 
-XLA cannot partition a kernel or a data-dependent loop, and would gather their inputs on every device.
+| The mesh's axes are | The shards come from |
+|---|---|
+| manual | the caller's own ``shard_map`` |
+| Explicit | a ``shard_map``, laid out as the arguments' types say |
+| Auto, or some of them are | XLA: it partitions plain jnp by itself, and the rest through ``custom_partitioning`` |
 """
 
 import functools
@@ -10,9 +14,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax.custom_batching import custom_vmap
+import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxloss.core import mesh
 from jaxloss.core.mesh import Axes
@@ -29,11 +33,11 @@ def on_shards(
     in_dims: Sequence[Dims],
     out_dims: Sequence[Dims],
     manual: Split | None = None,
-    opaque: bool = True,
+    check_vma: bool = True,
+    identity: bytes | None = None,
+    opaque: bool = False,
 ) -> Arrays:
     """Call ``local(split, *shards)`` on every device, and put its results together.
-
-    Unless `opaque` is false it is not differentiable: call it from the rules of a ``custom_jvp`` or ``custom_vjp``.
 
     Args:
       local: returns a tuple of arrays, and closes over none. ``split[dim]`` are the mesh axes that split ``dim``. Its
@@ -44,19 +48,46 @@ def on_shards(
       out_dims: the same for the results. Each result is summed over the split dimensions that it lacks.
       manual: dimensions that the caller's own ``shard_map`` has split. They reach `local` in ``split``, and sums over
         them are left to the caller.
-      opaque: false if XLA can partition `local` over Auto axes by itself. It has to inside a partly manual
-        ``shard_map``, where ``custom_partitioning`` does not work.
+      check_vma: false if nothing is differentiated, so that `local` need not say what varies over which axis.
+      identity: given, Auto axes go through ``custom_partitioning``, and these bytes stand for `local` in the key of
+        the compilation cache. Only a primitive's lowering can ask for that.
     """
-    names = {dim for dims in in_dims for dim in dims if dim}
-    outer = {dim: (manual or {}).get(dim, ()) for dim in names}
+    outer = {dim: (manual or {}).get(dim, ()) for dims in in_dims for dim in dims if dim}
     args = mesh.vary_alike(tuple(args), sum(outer.values(), ()))
     leaves, structure = jax.tree.flatten(args)
     leaf_dims = [dims for dims, arg in zip(in_dims, args, strict=True) for _ in jax.tree.leaves(arg)]
 
-    def of_leaves(split: Split, *shards: jax.Array) -> Sequence[jax.Array]:
-        return local(split, *jax.tree.unflatten(structure, shards))
+    def summed(split: Split, *shards: jax.Array) -> Arrays:
+        axes = mesh.varying_axes(shards)
+        real = {dim: tuple(a for a in outer[dim] + split.get(dim, ()) if jax.lax.axis_size(a) > 1) for dim in outer}
+        results = local(real, *structure.unflatten(mesh.vary(shards, axes)))
+        return tuple(
+            mesh.psum(result, sum((split[dim] for dim in split if dim not in dims), ()))
+            for result, dims in zip(mesh.vary(tuple(results), axes), out_dims, strict=True)
+        )
 
-    return _on_shards(of_leaves, leaf_dims, out_dims, outer, opaque, *leaves)
+    over_auto_axes: Callable[..., Arrays] = functools.partial(summed, {})
+    if identity is not None:
+        over_auto_axes = functools.partial(_custom_partitioned, summed, leaf_dims, out_dims, identity)
+    types = [jax.typeof(leaf) for leaf in leaves]
+    if not any(any(type_.sharding.spec) for type_ in types):
+        return over_auto_axes(*leaves)
+
+    device_mesh, split = mesh_of(*types), explicit_split(leaf_dims, types)
+    if any(device_mesh.shape[axis] > 1 for axis in device_mesh.auto_axes):
+        # A shard_map over the Explicit axes alone would be partly manual, where XLA aborts on some gathers.
+        shardings = tuple(NamedSharding(device_mesh, spec) for spec in specs(out_dims, split))
+        return jax.sharding.auto_axes(over_auto_axes, axes=device_mesh.explicit_axes, out_sharding=shardings)(*leaves)
+    in_specs = specs(leaf_dims, split)
+    return jax.shard_map(
+        functools.partial(summed, split),
+        mesh=device_mesh,
+        in_specs=in_specs,
+        out_specs=specs(out_dims, split),
+        # Naming every axis would clash with a vmap over one of them.
+        axis_names=set(mesh.without(device_mesh.axis_names, device_mesh.manual_axes)) if mesh.manual_axes() else set(),
+        check_vma=check_vma and not mesh.untracked(mesh.manual_axes()),
+    )(*(jax.reshard(leaf, NamedSharding(device_mesh, spec)) for leaf, spec in zip(leaves, in_specs, strict=True)))
 
 
 def token_dims(rank: int) -> Dims:
@@ -64,98 +95,53 @@ def token_dims(rank: int) -> Dims:
     return tuple(f"tokens{i}" for i in range(rank))
 
 
-def mesh_of(*arrays: jax.Array) -> jax.sharding.AbstractMesh:
-    """The mesh in the arrays' types, or else the one in scope, which may be empty."""
-    grids = (jax.typeof(array).sharding.mesh for array in arrays)
-    return next((grid for grid in grids if not grid.empty), jax.sharding.get_abstract_mesh())
+def mesh_of(*types: Any) -> AbstractMesh:
+    """The mesh in these types, or else the one in scope, which may be empty."""
+    meshes = (type_.sharding.mesh for type_ in types)
+    return next((found for found in meshes if not found.empty), jax.sharding.get_abstract_mesh())
 
 
-def sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
-    """`array` with the Explicit sharding of `model`, as a gradient must have its input's."""
-    sharding = jax.typeof(model).sharding
-    return jax.reshard(array, sharding) if jax.typeof(array).sharding.spec != sharding.spec else array
+def sharded_like(array: jax.Array, type_: Any) -> jax.Array:
+    """`array` with the Explicit sharding of `type_`, as a gradient must have its input's."""
+    return jax.reshard(array, type_.sharding) if jax.typeof(array).sharding.spec != type_.sharding.spec else array
 
 
-def _on_shards(
-    local: Callable, in_dims: Sequence[Dims], out_dims: Sequence[Dims], outer: Split, opaque: bool, *args: jax.Array
-) -> Arrays:
-    def whole(split: Split, *shards: jax.Array) -> Arrays:
-        axes = mesh.varying_axes(shards)
-        real = {dim: tuple(a for a in outer[dim] + split.get(dim, ()) if jax.lax.axis_size(a) > 1) for dim in outer}
-        results = local(real, *mesh.vary(shards, axes))
-        return tuple(
-            mesh.psum(result, sum((split[dim] for dim in split if dim not in dims), ()))
-            for result, dims in zip(mesh.vary(tuple(results), axes), out_dims, strict=True)
-        )
-
-    def call(*args: jax.Array) -> Arrays:
-        shardings = [jax.typeof(arg).sharding for arg in args]
-        if any(any(sharding.spec) for sharding in shardings):
-            return _over_explicit_axes(whole, in_dims, out_dims, _assign(in_dims, args, shardings), args)
-        if not opaque or mesh.manual_axes() or mesh_of(*args).are_all_axes_explicit:
-            return whole({}, *args)
-        return _over_auto_axes(whole, in_dims, out_dims, args)
-
-    def batched(size: int, is_batched: list[bool], *args: jax.Array) -> tuple[Arrays, tuple[bool, ...]]:
-        def each(split: Split, *shards: jax.Array) -> Arrays:
-            return jax.vmap(functools.partial(local, split), [0 if b else None for b in is_batched])(*shards)
-
-        dim = f"batch{len(outer)}"
-        new_in = [(dim, *dims) if b else dims for dims, b in zip(in_dims, is_batched, strict=True)]
-        new_out = [(dim, *dims) for dims in out_dims]
-        return _on_shards(each, new_in, new_out, {**outer, dim: ()}, opaque, *args), (True,) * len(out_dims)
-
-    if not opaque:
-        return call(*args)
-    mappable = custom_vmap(call)  # custom_partitioning has no vmap rule
-    mappable.def_vmap(batched)
-    return mappable(*args)
-
-
-def _assign(in_dims: Sequence[Dims], args: Sequence[Any], shardings: Sequence[Any]) -> Split:
-    """The mesh axes of each dimension that is split, and evenly so."""
+def explicit_split(in_dims: Sequence[Dims], types: Sequence[Any]) -> Split:
+    """The mesh axes of each dimension that `types` show to be split, and evenly so."""
     split: dict[str, Axes] = {}
-    for dims, arg, sharding in zip(in_dims, args, shardings, strict=True):
-        for dim, size, entry in zip(dims, arg.shape, getattr(sharding, "spec", ()), strict=False):
+    for dims, type_ in zip(in_dims, types, strict=True):
+        for dim, size, entry in zip(dims, type_.shape, getattr(type_.sharding, "spec", ()), strict=False):
             if dim and entry and dim not in split:
                 axes = mesh.without(entry if isinstance(entry, tuple) else (entry,), sum(split.values(), ()))
-                if axes and size % math.prod(sharding.mesh.shape[axis] for axis in axes) == 0:
+                if axes and size % math.prod(type_.sharding.mesh.shape[axis] for axis in axes) == 0:
                     split[dim] = axes
     return split
 
 
-def _specs(all_dims: Sequence[Dims], split: Split) -> tuple[PartitionSpec, ...]:
+def specs(all_dims: Sequence[Dims], split: Split) -> tuple[PartitionSpec, ...]:
     return tuple(PartitionSpec(*(split.get(dim) if dim else None for dim in dims)) for dims in all_dims)
 
 
-def _over_explicit_axes(
-    whole: Callable, in_dims: Sequence[Dims], out_dims: Sequence[Dims], split: Split, args: Arrays
+def _custom_partitioned(
+    summed: Callable, in_dims: Sequence[Dims], out_dims: Sequence[Dims], identity: bytes, *args: jax.Array
 ) -> Arrays:
-    grid = mesh_of(*args)
-    in_specs = _specs(in_dims, split)
-    args = tuple(jax.reshard(arg, NamedSharding(grid, spec)) for arg, spec in zip(args, in_specs, strict=True))
-    return jax.shard_map(
-        functools.partial(whole, split),
-        mesh=grid,
-        in_specs=in_specs,
-        out_specs=_specs(out_dims, split),
-        # Naming every axis would clash with a vmap over one of them.
-        axis_names=set() if grid.are_all_axes_explicit else set(grid.explicit_axes),
-        check_vma=not mesh.untracked(mesh.manual_axes()),
-    )(*args)
+    # XLA is given only the address of the body, and the flag that makes such a program cacheable removes even that.
+    # So the body's identity travels as one more operand, which nothing reads.
+    in_dims = [*in_dims, (None,)]
 
+    def body(split: Split, *shards: jax.Array) -> Arrays:
+        return summed(split, *shards[:-1])
 
-def _over_auto_axes(whole: Callable, in_dims: Sequence[Dims], out_dims: Sequence[Dims], args: Arrays) -> Arrays:
-    def partition(grid: jax.sharding.Mesh, shapes: Any, results: Any) -> tuple[Any, ...]:
-        split = _assign(in_dims, shapes, [shape.sharding for shape in shapes])
-        results, shapes = (
-            tuple(NamedSharding(grid, spec) for spec in _specs(dims, split)) for dims in (out_dims, in_dims)
+    def partition(device_mesh: jax.sharding.Mesh, types: Any, results: Any) -> tuple[Any, ...]:
+        split = explicit_split(in_dims, types)
+        results, operands = (
+            tuple(NamedSharding(device_mesh, spec) for spec in specs(dims, split)) for dims in (out_dims, in_dims)
         )
-        return grid, functools.partial(whole, split), results, shapes
+        return device_mesh, functools.partial(body, split), results, operands
 
     unnamed = (f"whole{i}" for i in itertools.count())
     factors = [[[dim or next(unnamed) for dim in dims] for dims in side] for side in (in_dims, out_dims)]
     rule = " -> ".join(", ".join(" ".join(dims) for dims in side) for side in factors)
-    call = custom_partitioning(lambda *args: whole({}, *args))
+    call = custom_partitioning(lambda *args: body({}, *args))
     call.def_partition(partition, sharding_rule=rule)
-    return call(*args)
+    return call(*args, jax.numpy.asarray(np.frombuffer(identity, np.uint32)))

@@ -320,7 +320,13 @@ def test_token_log_probs_for_any_cotangent(mode):
     assert_close(jax.jit(with_gradient(function))(*args), in_float64(textbook, head, labels, np.nan_to_num(cotangent)))
 
 
-def test_token_log_probs_of_a_frozen_head_has_no_kernel_gradient():
+@pytest.mark.parametrize(
+    ("chunk_size", "argnums", "expected"), [(None, 0, 2), (None, (0, 1), 3), (7, 0, 3), (7, (0, 1), 4)]
+)
+def test_token_log_probs_computes_the_logits_once_if_one_chunk_holds_them(chunk_size, argnums, expected):
     (hidden, kernel, _), labels, _ = inputs()
-    run = jax.jit(jax.value_and_grad(lambda *head: jaxloss.token_log_probs(*head, labels).sum()))
-    assert matmuls(run.lower(hidden, kernel)) == 3
+
+    def total(*head):
+        return jaxloss.token_log_probs(*head, labels, chunk_size=chunk_size).sum()
+
+    assert matmuls(jax.jit(jax.value_and_grad(total, argnums)).lower(hidden, kernel)) == expected

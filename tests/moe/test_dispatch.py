@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from moe.reference import HAS_HOPPER, assert_close, balance, coin, normal
 
-from jaxloss.moe import cal_aux_loss, load_balancing_loss
+from jaxloss.moe import load_balancing_loss
 
 
 def balance_step(**options):
@@ -21,32 +21,10 @@ def kernels_in(function, shape, dtype=jnp.float32, platform="cuda"):
     return lowered.as_text().count("custom_call @mosaic_gpu")
 
 
-needs_hopper_or_no_gpu = pytest.mark.skipif(jax.default_backend() == "gpu" and not HAS_HOPPER, reason="an older GPU")
-
-
-@needs_hopper_or_no_gpu
-@pytest.mark.parametrize(
-    ("shape", "dtype", "options", "kernels"),
-    [
-        ((1000, 8), jnp.bfloat16, {}, 2),
-        ((3, 2, 50, 60), jnp.float32, {"layer_axis": 0, "mask": coin(2, 50), "score": "sigmoid"}, 2),
-        ((5, 3), jnp.float16, {"implementation": "pallas"}, 2),
-        ((1000, 64), jnp.float32, {"implementation": "xla"}, 0),
-        ((1000, 7), jnp.float32, {}, 0),
-        ((1000, 513), jnp.float32, {}, 0),
-        ((1000, 64), jnp.float32, {"top_k": 17}, 1),  # the gradient does not depend on top_k
-        ((1000, 64), jnp.float8_e4m3fn, {}, 0),
-        ((1000, 4, 8), jnp.float32, {"scope": "sequence"}, 0),
-    ],
-)
-def test_cuda_gets_one_kernel_each_way_where_they_serve(shape, dtype, options, kernels):
-    assert kernels_in(balance_step(**options), shape, dtype) == kernels
-
-
-@needs_hopper_or_no_gpu
-def test_cal_aux_loss_lowers_to_kernels():
-    function = jax.jit(lambda p: cal_aux_loss(p, (p > 0.5).astype(jnp.int32), None, None, 60, False, 2))
-    assert kernels_in(function, (100, 60), jnp.bfloat16) == 2
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="the GPU is known")
+def test_an_unknown_gpu_gets_the_kernels_only_by_name():
+    assert kernels_in(balance_step(), (1000, 64)) == 0
+    assert kernels_in(balance_step(implementation="pallas"), (1000, 64)) == 2
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])

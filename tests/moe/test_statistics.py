@@ -9,23 +9,29 @@ import pytest
 from moe import reference
 from moe.reference import KERNEL, assert_close, coin, normal
 
-from jaxloss.moe import cpu, kernels, plain
-from jaxloss.moe.contract import Request, Statistics, Tokens
+from jaxloss.ops.mosaic import Mosaic
+from jaxloss.ops.router import cpu, mosaic_gpu
+from jaxloss.ops.router import reference as plain
+from jaxloss.ops.router.contract import Request, Routing, Statistics
 
 
-@pytest.fixture(params=["plain", "cpu", "kernel"])
+@pytest.fixture(params=["plain", "cpu", pytest.param("kernel", marks=pytest.mark.kernel)])
 def backend(request, monkeypatch):
     """The forward and backward functions, with chunks and grids so small that these arrays span several."""
     monkeypatch.setattr(cpu, "_SMALLEST_CHUNK", 1500)
-    monkeypatch.setattr(kernels, "_BLOCKS", 4)
+    monkeypatch.setattr(mosaic_gpu, "_BLOCKS_PER_MULTIPROCESSOR", 4)
     if request.param == "kernel":
-        return [functools.partial(f, interpret=KERNEL == "interpret") for f in (kernels.statistics, kernels.gradient)]
-    forward = cpu.statistics if request.param == "cpu" else functools.partial(plain.statistics, groups=1)
-    return forward, functools.partial(plain.gradient, groups=1)
+        mosaic = Mosaic(multiprocessors=1, interpret=KERNEL == "interpret")
+        return [functools.partial(f, mosaic=mosaic) for f in (mosaic_gpu.statistics, mosaic_gpu.gradient)]
+    return cpu.statistics if request.param == "cpu" else in_groups(plain.statistics), in_groups(plain.gradient)
+
+
+def in_groups(function):
+    return lambda request, *args: jax.vmap(functools.partial(function, request))(*args)
 
 
 def run(function, request, *args):
-    with jax.numpy_dtype_promotion("standard" if "interpret" in getattr(function, "keywords", ()) else "strict"):
+    with jax.numpy_dtype_promotion("standard" if "mosaic" in getattr(function, "keywords", ()) else "strict"):
         return jax.jit(lambda *args: function(request, *args))(*args)
 
 
@@ -34,7 +40,7 @@ def check(backend, logits, mask, k, score, tolerance=1e-5):
     request, experts = Request(score, k, z=True), logits.shape[-1]
     wide = np.float64 if logits.dtype == np.float64 else np.float32
     d = Statistics(normal(len(logits), experts, dtype=wide, seed=2), None, normal(len(logits), 1, dtype=wide) / 50)
-    tokens = Tokens(logits.copy(), mask[..., None])
+    tokens = Routing(logits.copy(), mask[..., None])
     tokens.logits[~mask] = np.resize([np.nan, np.inf, -np.inf], (np.sum(~mask), 1))
     sums, gradient = run(forward, request, tokens), run(backward, request, tokens, d)
     assert gradient.dtype == logits.dtype
@@ -86,7 +92,7 @@ def test_ranking_is_exact_and_ties_go_to_the_lower_index(backend, experts, k, dt
     ]
     logits = np.stack(groups).astype(dtype)
     expected = [np.bincount(reference.top_k(x, k).ravel(), minlength=experts) for x in logits]
-    np.testing.assert_array_equal(run(backend[0], Request(top_k=k), Tokens(logits)).counts, expected)
+    np.testing.assert_array_equal(run(backend[0], Request(top_k=k), Routing(logits)).counts, expected)
 
 
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
@@ -99,6 +105,6 @@ def test_extreme_logits_stay_finite(backend, score):
 
 def test_given_choices_are_counted_and_bad_ones_are_not(backend):
     choices, mask = np.random.default_rng(4).integers(-2, 12, (2, 50, 3), dtype=np.int32), coin(2, 50)
-    sums = run(backend[0], Request("softmax"), Tokens(normal(2, 50, 10), mask[..., None], choices))
+    sums = run(backend[0], Request("softmax"), Routing(normal(2, 50, 10), mask[..., None], choices))
     expected = [[(c[real] == e).sum() for e in range(10)] for c, real in zip(choices, mask, strict=True)]
     np.testing.assert_array_equal(sums.counts, expected)

@@ -12,29 +12,28 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxloss.moe import formulas, plain
-from jaxloss.moe.contract import Request, Statistics, Tokens, sum_dtype
-from jaxloss.moe.mosaic import Mosaic
-from jaxloss.moe.tiles import Tile
+from jaxloss.ops.mosaic import Mosaic
+from jaxloss.ops.router import formulas, reference
+from jaxloss.ops.router.contract import Request, Routing, Statistics, sum_dtype
+from jaxloss.ops.router.tiles import Tile
 
-# Eight for each of an H100's 132 multiprocessors. More blocks would only write more partial sums.
-_BLOCKS = 1056
-
-
-def statistics(request: Request, tokens: Tokens, *, interpret: bool = False) -> Statistics:
-    sums = _sum_rows(functools.partial(formulas.statistics, request), tokens, -jnp.inf, Mosaic(interpret))
-    return plain.with_choices_counted(sums._replace(z=None if sums.z is None else sums.z[:, :1]), tokens, groups=1)
+_BLOCKS_PER_MULTIPROCESSOR = 8  # more would only write more partial sums
 
 
-def column_sums(rows: jax.Array, *, interpret: bool = False) -> jax.Array:
+def statistics(request: Request, routing: Routing, *, mosaic: Mosaic) -> Statistics:
+    sums = _sum_rows(functools.partial(formulas.statistics, request), routing, -jnp.inf, mosaic)
+    return jax.vmap(reference.with_choices_counted)(sums._replace(z=None if sums.z is None else sums.z[:, :1]), routing)
+
+
+def column_sums(rows: jax.Array, *, mosaic: Mosaic) -> jax.Array:
     rows = rows.astype(jnp.int8) if rows.dtype == bool else rows
-    return _sum_rows(lambda x, _: x, Tokens(rows), 0, Mosaic(interpret))
+    return _sum_rows(lambda x, _: x, Routing(rows), 0, mosaic)
 
 
-def gradient(request: Request, tokens: Tokens, cotangent: Statistics, *, interpret: bool = False) -> jax.Array:
-    _, length, experts = tokens.logits.shape
-    tile = Tile(experts, tokens.logits.dtype, mosaic := Mosaic(interpret))
-    tokens, walk = _lay_out(tokens, tile)
+def gradient(request: Request, routing: Routing, cotangent: Statistics, *, mosaic: Mosaic) -> jax.Array:
+    _, length, experts = routing.logits.shape
+    tile = Tile(experts, routing.logits.dtype, mosaic)
+    routing, walk = _lay_out(routing, tile)
     cotangent = jax.tree.map(lambda d: jnp.pad(d, ((0, 0), (0, tile.shape[1] - d.shape[1])), "edge"), cotangent)
 
     def router_gradient(block: jax.Array, args: Any, out: Any, stage: Any) -> None:
@@ -51,17 +50,19 @@ def gradient(request: Request, tokens: Tokens, cotangent: Statistics, *, interpr
 
         walk.loop(step, None)
 
-    out_type = jax.ShapeDtypeStruct(tokens.logits.shape, tokens.logits.dtype)
-    return mosaic.launch(router_gradient, walk.grid, (tokens, cotangent), out_type, tile.stage)[:, :length]
+    out_type = jax.ShapeDtypeStruct(routing.logits.shape, routing.logits.dtype)
+    return mosaic.launch(router_gradient, walk.grid, (routing, cotangent), out_type, tile.stage)[:, :length]
 
 
-def _sum_rows(terms: Callable[[jax.Array, formulas.Experts], Any], tokens: Tokens, fill: float, mosaic: Mosaic) -> Any:
+def _sum_rows(
+    terms: Callable[[jax.Array, formulas.ExpertAxis], Any], routing: Routing, fill: float, mosaic: Mosaic
+) -> Any:
     """The column sums of each array in ``terms(tile)``, over each group's real tokens. `fill` pads the columns."""
-    groups, length, columns = tokens.logits.shape
-    tile = Tile(columns, tokens.logits.dtype, mosaic)
-    tokens, walk = _lay_out(tokens, tile)
+    groups, length, columns = routing.logits.shape
+    tile = Tile(columns, routing.logits.dtype, mosaic)
+    routing, walk = _lay_out(routing, tile)
 
-    def router_sums(block: jax.Array, args: Tokens, outs: Any, scratch: Any) -> None:
+    def router_sums(block: jax.Array, args: Routing, outs: Any, scratch: Any) -> None:
         (logits, mask, _), (stage, sum_stages), group = args, scratch, walk.group(block)
 
         def step(index: jax.Array, totals: Any) -> Any:
@@ -78,10 +79,10 @@ def _sum_rows(terms: Callable[[jax.Array, formulas.Experts], Any], tokens: Token
 
     out_type = jax.tree.map(
         lambda term: jax.ShapeDtypeStruct((walk.grid, tile.shape[1]), sum_dtype(term.dtype)),
-        jax.eval_shape(lambda x: terms(x, formulas.Experts()), jax.ShapeDtypeStruct(tile.shape, tile.dtype)),
+        jax.eval_shape(lambda x: terms(x, formulas.ExpertAxis()), jax.ShapeDtypeStruct(tile.shape, tile.dtype)),
     )
     scratch = tile.stage, jax.tree.map(lambda out: tile.sum_stage(out.dtype), out_type)
-    sums = mosaic.launch(router_sums, walk.grid, tokens, out_type, scratch)
+    sums = mosaic.launch(router_sums, walk.grid, routing, out_type, scratch)
     return jax.tree.map(lambda x: x.reshape(groups, walk.blocks, -1).sum(1, dtype=x.dtype)[:, :columns], sums)
 
 
@@ -95,9 +96,10 @@ class _Walk(NamedTuple):
     steps: int
 
     @classmethod
-    def over(cls, groups: int, length: int, height: int) -> Self:
+    def over(cls, groups: int, length: int, tile: Tile) -> Self:
+        height = tile.shape[0]
         tiles = pl.cdiv(length, height)
-        steps = pl.cdiv(tiles, max(_BLOCKS // groups, 1))
+        steps = pl.cdiv(tiles, max(_BLOCKS_PER_MULTIPROCESSOR * tile.mosaic.multiprocessors // groups, 1))
         return cls(groups, length, height, pl.cdiv(tiles, steps), steps)
 
     @property
@@ -119,9 +121,9 @@ class _Walk(NamedTuple):
         return pl.ds(jnp.minimum(self.due(block, step), self.length - self.height), self.height)
 
 
-def _lay_out(tokens: Tokens, tile: Tile) -> tuple[Tokens, _Walk]:
-    """`tokens` with at least a tile of rows and a mask that a kernel can load, and the walk over them."""
-    padding = (0, 0), (0, max(tile.shape[0] - tokens.logits.shape[1], 0)), (0, 0)
-    logits, mask, _ = jax.tree.map(lambda x: jnp.pad(x, padding), tokens._replace(choices=None))
+def _lay_out(routing: Routing, tile: Tile) -> tuple[Routing, _Walk]:
+    """`routing` with at least a tile of rows and a mask that a kernel can load, and the walk over them."""
+    padding = (0, 0), (0, max(tile.shape[0] - routing.logits.shape[1], 0)), (0, 0)
+    logits, mask, _ = jax.tree.map(lambda x: jnp.pad(x, padding), routing._replace(choices=None))
     mask = None if mask is None else mask[..., 0].astype(jnp.int8)
-    return Tokens(logits, mask), _Walk.over(len(logits), logits.shape[1], tile.shape[0])
+    return Routing(logits, mask), _Walk.over(len(logits), logits.shape[1], tile)

@@ -13,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic.gpu import TiledLayout
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxloss.moe import formulas
-from jaxloss.moe.mosaic import Mosaic
+from jaxloss.ops import compat
+from jaxloss.ops.mosaic import Mosaic
+from jaxloss.ops.router import formulas
 
 _WARPS, _LANES = 4, 32
 _VALUES_PER_THREAD = 16
 _VECTOR_BYTES, _SECTOR_BYTES = 16, 32
 
 
-class Tile(formulas.Experts):
+class Tile(formulas.ExpertAxis):
     """A block of `shape` in registers: rows of `columns` values, padded to a width that their lanes divide."""
 
     def __init__(self, columns: int, dtype: np.dtype, mosaic: Mosaic) -> None:
@@ -70,7 +70,7 @@ class Tile(formulas.Experts):
         return self._spread(_computable(values), axis)
 
     def write(self, ref: Any, stage: Any, values: jax.Array) -> None:
-        self.mosaic.store(ref if stage is None else stage, values)
+        compat.store(ref if stage is None else stage, values)
         if stage is not None:
             self._copy(stage, ref)
 
@@ -79,9 +79,9 @@ class Tile(formulas.Experts):
 
     def write_column_sums(self, ref: Any, sum_stage: Any, values: jax.Array) -> None:
         if (widest := _VECTOR_BYTES // values.dtype.itemsize) < self.vector:  # Mosaic adds no more across warps
-            self.mosaic.store(sum_stage, values)
+            compat.store(sum_stage, values)
             values = self.mosaic.load(sum_stage, _layout(self.lanes, widest))
-        self.mosaic.store(ref, values.sum(0, dtype=values.dtype))
+        compat.store(ref, values.sum(0, dtype=values.dtype))
 
     def _spread(self, values: jax.Array, axis: int) -> jax.Array:
         return self.mosaic.lay_out(lax.broadcast_in_dim(values, self.shape, (axis,)), self.layout)
@@ -96,7 +96,7 @@ class Tile(formulas.Experts):
         layout = _layout(lanes, vector, interleaved=vector * self.dtype.itemsize == 4 and lanes >= 4)
         loaded = [self.mosaic.load(source.at[:, part], layout) for part in parts]
         for part, values in zip(parts, loaded, strict=True):
-            self.mosaic.store(target.at[:, part], values)
+            compat.store(target.at[:, part], values)
 
 
 def _computable(values: jax.Array) -> jax.Array:
@@ -107,8 +107,6 @@ def _computable(values: jax.Array) -> jax.Array:
 def _layout(lanes: int, vector: int, interleaved: bool = False) -> Any:
     """Each of `lanes` lanes takes `vector` values of a row in turn. Rows go to the other lanes, then to the warps."""
     rows, run = _LANES // lanes, lanes * vector
-    tiling = plgpu.Tiling(((_WARPS * rows, run), (rows, run), (run // 2 if interleaved else run,), (vector,)))
+    tiles = (_WARPS * rows, run), (rows, run), (run // 2 if interleaved else run,), (vector,)
     lane_dims = (-4, -2, -3) if interleaved else (-4, -2)  # interleaved, neighbours take different halves of a run
-    layout = TiledLayout(tiling, warp_dims=(-6,), lane_dims=lane_dims, vector_dim=-1, _check_canonical=False)
-    layout = layout.canonicalize()
-    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+    return compat.tiled_layout(tiles, warp_dims=(-6,), lane_dims=lane_dims)

@@ -1,41 +1,19 @@
-"""Compiles the kernels for H100s that need not exist, and reads what the compilers made.
+"""What the compilers make of the router's kernels for an H100."""
 
-It needs ``jax[cuda13]``, and ``JAX_PLATFORMS=cpu`` on a machine without a GPU.
-"""
-
-import importlib.util
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from h100.gpus import A100, compile_step, gpus, launches, needs_cuda
 from jax import P
-from jax.experimental import topologies
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 import jaxloss
 from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_z_loss
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
-
-H100 = Path(__file__).with_name("h100.txtpb").read_text()
-
-
-def gpus(*shape, kind=AxisType.Auto, target=H100):
-    devices = topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{np.prod(shape)}").devices
-    return Mesh(np.reshape(devices, shape), ("data", "context")[: len(shape)], axis_types=(kind,) * len(shape))
-
-
-def compile_step(function, mesh, *args):
-    """`args` are ``(shape, dtype, *spec)``."""
-    types = [jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P(*spec))) for shape, dtype, *spec in args]
-    return jax.jit(jax.value_and_grad(function)).lower(*types).compile()
-
-
-def launches(compiled):
-    return compiled.as_text().count('custom_call_target="mosaic_gpu')
+pytestmark = needs_cuda
 
 
 @pytest.fixture
@@ -156,7 +134,7 @@ def test_cal_aux_loss_on_eight_gpus(kind):
 
 
 def test_an_a100_gets_jnp():
-    mesh, args = gpus(1, target=H100.replace("major: 9", "major: 8").replace("H100", "A100")), [a[:2] for a in SPLIT]
+    mesh, args = gpus(1, target=A100), [a[:2] for a in SPLIT]
     assert launches(compile_step(STEPS["batch"], mesh, *args)) == 0
     with pytest.raises(ValueError, match="compiled for NVIDIA A100"):
         compile_step(lambda x, mask: balance(x, mask, layer_axis=0, implementation="pallas"), mesh, *args)
@@ -179,3 +157,38 @@ def test_whole_step_with_the_fused_head_gathers_nothing(kind):
     compiled = jax.jit(jaxloss.value_and_grad(loss_fn, microbatches=2)).lower(params, batch).compile()
     assert launches(compiled) == 3  # one to count the experts, then one each way
     assert "all-gather" not in compiled.as_text()
+
+
+def kernels_in(function, shape, dtype):
+    lowered = function.lower(jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(gpus(1), P())))
+    return lowered.as_text().count("custom_call @mosaic_gpu")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "kernels"),
+    [
+        ((1000, 8), jnp.bfloat16, {}, 2),
+        ((3, 2, 50, 60), jnp.float32, {"layer_axis": 0, "mask": np.ones((2, 50), bool), "score": "sigmoid"}, 2),
+        ((5, 3), jnp.float16, {"implementation": "pallas"}, 2),
+        ((1000, 64), jnp.float32, {"implementation": "xla"}, 0),
+        ((1000, 7), jnp.float32, {}, 0),
+        ((1000, 513), jnp.float32, {}, 0),
+        ((1000, 64), jnp.float32, {"top_k": 17}, 1),  # the gradient does not depend on top_k
+        ((1000, 64), jnp.float8_e4m3fn, {}, 0),
+        ((1000, 4, 8), jnp.float32, {"scope": "sequence"}, 0),
+    ],
+)
+def test_cuda_gets_one_kernel_each_way_where_they_serve(shape, dtype, options, kernels):
+    assert (
+        kernels_in(
+            jax.jit(jax.value_and_grad(lambda x: load_balancing_loss(x, **{"top_k": 2} | options).compute())),
+            shape,
+            dtype,
+        )
+        == kernels
+    )
+
+
+def test_cal_aux_loss_lowers_to_kernels():
+    function = jax.jit(lambda p: cal_aux_loss(p, (p > 0.5).astype(jnp.int32), None, None, 60, False, 2))
+    assert kernels_in(function, (100, 60), jnp.bfloat16) == 2

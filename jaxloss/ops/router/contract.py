@@ -9,7 +9,6 @@ import numpy as np
 from jaxloss.core.checks import accumulation_dtype
 
 Score: TypeAlias = Literal["softmax", "sigmoid"]
-Implementation: TypeAlias = Literal["pallas", "xla", "interpret"] | None
 
 
 class Request(NamedTuple):
@@ -20,20 +19,20 @@ class Request(NamedTuple):
     z: bool = False
 
 
-class Tokens(NamedTuple):
-    """Arrays with one row per token. Their leading dimensions are groups of tokens that are summed apart."""
+class Routing(NamedTuple):
+    """A router's decisions, with one row per token."""
 
-    logits: jax.Array  # [*groups, *tokens, experts]
-    mask: jax.Array | None = None  # [*groups, *tokens, 1], boolean
-    choices: jax.Array | None = None  # [*groups, *tokens, top_k], int32: counted when no top_k is requested
+    logits: jax.Array  # [*tokens, experts]
+    mask: jax.Array | None = None  # [*tokens, 1], boolean
+    choices: jax.Array | None = None  # [*tokens, top_k], int32: counted when no top_k is requested
 
 
 class Statistics(NamedTuple):
-    """Sums over each group's unmasked tokens; ``None`` where they were not requested."""
+    """Sums over the unmasked tokens; ``None`` where they were not requested."""
 
-    probabilities: jax.Array | None = None  # [*groups, experts]
-    counts: jax.Array | None = None  # [*groups, experts], int32
-    z: jax.Array | None = None  # [*groups, 1]: logsumexp²
+    probabilities: jax.Array | None = None  # [experts]
+    counts: jax.Array | None = None  # [experts], int32
+    z: jax.Array | None = None  # [1]: logsumexp²
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:

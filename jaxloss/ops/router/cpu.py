@@ -1,4 +1,4 @@
-"""The plain statistics, taken over chunks that stay in a CPU's cache. Arrays are ``[groups, tokens, ...]``."""
+"""The statistics, taken over chunks that stay in a CPU's cache. Arrays are ``[groups, tokens, ...]``."""
 
 from typing import NamedTuple, Self
 
@@ -6,33 +6,33 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxloss.moe import formulas, plain
-from jaxloss.moe.contract import Request, Statistics, Tokens
+from jaxloss.ops.router import formulas, reference
+from jaxloss.ops.router.contract import Request, Routing, Statistics
 
 # In logits. Smaller chunks cost more in overhead than they save, and larger ones leave the L2 cache.
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 2**16, 2**18
 
 
-def statistics(request: Request, tokens: Tokens) -> Statistics:
-    chunks = _Chunks.of(tokens.logits)
+def statistics(request: Request, routing: Routing) -> Statistics:
+    chunks = _Chunks.of(routing.logits)
 
     def of_chunk(step: jax.Array) -> Statistics:
-        return plain.statistics(request, chunks.read(tokens, step), groups=1, experts=_Vectorized())
+        return jax.vmap(lambda part: reference.statistics(request, part, _Vectorized()))(chunks.read(routing, step))
 
     def total(parts: jax.Array) -> jax.Array:
-        sums = parts.reshape(*chunks.grid, *parts.shape[1:]).sum(1, dtype=parts.dtype)
-        repeated = chunks.grid[0] * chunks.size[0] - chunks.shape[0]
+        sums = parts.reshape(*chunks.counts, *parts.shape[1:]).sum(1, dtype=parts.dtype)
+        repeated = chunks.counts[0] * chunks.size[0] - chunks.shape[0]
         return jnp.concatenate([sums[:-1].reshape(-1, sums.shape[-1]), sums[-1, repeated:]])
 
-    sums = jax.tree.map(total, lax.map(of_chunk, jnp.arange(chunks.grid[0] * chunks.grid[1], dtype=jnp.int32)))
-    if (choices := plain.real_choices(tokens)) is None:
+    sums = jax.tree.map(total, lax.map(of_chunk, jnp.arange(chunks.counts[0] * chunks.counts[1], dtype=jnp.int32)))
+    if (choices := reference.real_choices(routing)) is None:
         return sums
-    zeros = jnp.zeros(tokens.logits.shape[-1], jnp.int32)
-    counts = jax.vmap(lambda chosen: zeros.at[chosen].add(1, mode="drop", wrap_negative_indices=False))(choices)
-    return sums._replace(counts=counts)
+    zeros = jnp.zeros(routing.logits.shape[-1], jnp.int32)
+    assignments = jax.vmap(lambda chosen: zeros.at[chosen].add(1, mode="drop", wrap_negative_indices=False))(choices)
+    return sums._replace(counts=assignments)
 
 
-class _Vectorized(formulas.Experts):
+class _Vectorized(formulas.ExpertAxis):
     """XLA's CPU backend fuses and vectorises long reductions of float arithmetic, but not of integers or selects."""
 
     def kth_largest(self, keys: jax.Array, k: int) -> jax.Array:
@@ -53,27 +53,27 @@ class _Vectorized(formulas.Experts):
 
 
 class _Chunks(NamedTuple):
-    """A `grid` of equal blocks of ``[groups, tokens]``. The last along each axis is moved back to fit."""
+    """Equal blocks of ``[groups, tokens]``, `counts` of them along each axis. The last is moved back to fit."""
 
     shape: tuple[int, int]
     size: tuple[int, int]
-    grid: tuple[int, int]
+    counts: tuple[int, int]
 
     @classmethod
     def of(cls, logits: jax.Array) -> Self:
         groups, tokens, experts = logits.shape
         rows = max(min(max(logits.size // 4, _SMALLEST_CHUNK), _LARGEST_CHUNK) // experts, 1)
-        grid = -(-groups // max(rows // tokens, 1)), -(-tokens // rows)
-        return cls((groups, tokens), (-(-groups // grid[0]), -(-tokens // grid[1])), grid)
+        counts = -(-groups // max(rows // tokens, 1)), -(-tokens // rows)
+        return cls((groups, tokens), (-(-groups // counts[0]), -(-tokens // counts[1])), counts)
 
-    def read(self, tokens: Tokens, step: jax.Array) -> Tokens:
+    def read(self, routing: Routing, step: jax.Array) -> Routing:
         """A chunk's logits, and a mask that also leaves out the tokens that it shares with the one before."""
-        due = [index * size for index, size in zip(divmod(step, self.grid[1]), self.size, strict=True)]
+        due = [index * size for index, size in zip(divmod(step, self.counts[1]), self.size, strict=True)]
         start = [jnp.minimum(at, end - size) for at, end, size in zip(due, self.shape, self.size, strict=True)]
         # Without the barrier, XLA widens all 16-bit logits ahead of the loop.
-        whole, start = lax.optimization_barrier((tokens._replace(choices=None), [*start, 0 * step]))
+        whole, start = lax.optimization_barrier((routing._replace(choices=None), [*start, 0 * step]))
         logits, mask, _ = jax.tree.map(
             lambda x: lax.dynamic_slice(x, start, (*self.size, x.shape[2]), allow_negative_indices=False), whole
         )
         fresh = start[1] + lax.broadcasted_iota(jnp.int32, (*self.size, 1), 1) >= due[1]
-        return Tokens(logits, fresh if mask is None else mask & fresh)
+        return Routing(logits, fresh if mask is None else mask & fresh)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core.checks import accumulation_dtype
-from jaxloss.moe.contract import Request, Statistics
+from jaxloss.ops.router.contract import Request, Statistics
 
 
-class Experts:
+class ExpertAxis:
     """Operations along the experts, for arrays that have them last. Results combine elementwise with arguments."""
 
     def exp(self, x: jax.Array) -> jax.Array:
@@ -46,7 +46,7 @@ def repeat(step: Callable[[jax.Array], jax.Array], times: int, value: jax.Array)
     return value
 
 
-def statistics(request: Request, logits: jax.Array, experts: Experts) -> Statistics:
+def statistics(request: Request, logits: jax.Array, experts: ExpertAxis) -> Statistics:
     """What each token adds to the sums. Its counts are boolean."""
     x = logits.astype(accumulation_dtype(logits.dtype))
     normalize = _normalized_sigmoid if request.score == "sigmoid" else _softmax
@@ -57,7 +57,7 @@ def statistics(request: Request, logits: jax.Array, experts: Experts) -> Statist
     )
 
 
-def gradient(request: Request, logits: jax.Array, cotangent: Statistics, experts: Experts) -> jax.Array:
+def gradient(request: Request, logits: jax.Array, cotangent: Statistics, experts: ExpertAxis) -> jax.Array:
     """The gradient of ``Σ cotangent · statistics`` with respect to `logits`."""
     x = logits.astype(accumulation_dtype(logits.dtype))
     terms = []
@@ -70,7 +70,7 @@ def gradient(request: Request, logits: jax.Array, cotangent: Statistics, experts
     return sum(terms[1:], terms[0])
 
 
-def _softmax(x: jax.Array, experts: Experts) -> tuple[jax.Array, jax.Array]:
+def _softmax(x: jax.Array, experts: ExpertAxis) -> tuple[jax.Array, jax.Array]:
     """The softmax of `x`, and its logsumexp."""
     top = experts.reduce(jnp.max, x)
     scores = experts.exp(x - top)
@@ -78,7 +78,7 @@ def _softmax(x: jax.Array, experts: Experts) -> tuple[jax.Array, jax.Array]:
     return scores * (1 / total), top + jnp.log(total)
 
 
-def _normalized_sigmoid(x: jax.Array, experts: Experts) -> tuple[jax.Array, jax.Array]:
+def _normalized_sigmoid(x: jax.Array, experts: ExpertAxis) -> tuple[jax.Array, jax.Array]:
     """``sigmoid(x) / Σ sigmoid(x)``, and the derivative of ``log sigmoid(x)``."""
     # Scores are sigmoid(x) / exp(shift), which does not underflow to 0 / 0 when all logits are very negative.
     shift = jnp.minimum(experts.reduce(jnp.max, x), 0.0)
@@ -87,7 +87,7 @@ def _normalized_sigmoid(x: jax.Array, experts: Experts) -> tuple[jax.Array, jax.
     return scores * (1 / experts.reduce(jnp.sum, scores)), scores * odds_against
 
 
-def _is_top_k(logits: jax.Array, top_k: int, experts: Experts) -> jax.Array:
+def _is_top_k(logits: jax.Array, top_k: int, experts: ExpertAxis) -> jax.Array:
     """Whether each logit is among its token's `top_k` largest, with ties going to the lower index.
 
     Logits become integers in the same order. With the expert's index in their low bits they are distinct, and the k-th

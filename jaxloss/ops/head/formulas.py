@@ -1,0 +1,171 @@
+"""The arithmetic of the softmax and its gradient, written once for jnp and for the kernel.
+
+A *raw* logit is ``hidden @ kernel + bias``, and its *score* is what the soft cap and the temperature make of it. A
+class's *odds* are ``exp(score − shift)``, for any shift of the token's that keeps them in range. A class whose raw
+logit is ``-inf`` is absent.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxloss.ops.head.contract import Options, Request, Statistics
+
+_NEGLIGIBLE = -1e4  # an exponent whose odds are 0, but which is finite so that they may be multiplied by it
+
+
+class ClassAxis:
+    """Operations on an array that has the classes last."""
+
+    nats = 1.0
+    """The unit of `exponent`."""
+
+    def per_token(self, values: jax.Array) -> jax.Array:
+        return values[..., None]
+
+    def exponent(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
+        return scores - self.per_token(shift)
+
+    def exp(self, exponent: jax.Array) -> jax.Array:
+        return jnp.exp(exponent)
+
+    def tanh(self, x: jax.Array) -> jax.Array:
+        return jnp.tanh(x)
+
+
+LAST_AXIS = ClassAxis()
+
+
+def scores_of(raw: jax.Array, options: Options, classes: ClassAxis = LAST_AXIS) -> tuple[jax.Array, jax.Array | None]:
+    """The scores, and the soft cap's derivative if there is one."""
+    scores, cap_slope = raw, None
+    if options.softcap is not None:
+        squashed = classes.tanh(raw * (1 / options.softcap))
+        scores, cap_slope = jnp.where(raw == -jnp.inf, raw, options.softcap * squashed), 1 - squashed * squashed
+    return scores if options.temperature is None else scores * (1 / options.temperature), cap_slope
+
+
+class Sums(NamedTuple):
+    """Each token's totals over some of the classes. Exponents are ``score − shift``."""
+
+    odds: jax.Array
+    weighted_exponents: jax.Array | None = None  # Σ odds·exponent, for the entropy
+    exponents: jax.Array | None = None  # over the classes that exist, for label smoothing
+
+
+def odds_and_sums(
+    raw: jax.Array, shift: jax.Array, request: Request, options: Options, classes: ClassAxis = LAST_AXIS
+) -> tuple[jax.Array, Sums]:
+    """The odds times the soft cap's derivative, which is all that a gradient needs of them; and their sums."""
+    scores, cap_slope = scores_of(raw, options, classes)
+    exponent = classes.exponent(scores, shift)
+    odds = classes.exp(exponent)
+    sums = Sums(odds.sum(-1))
+    if request.entropy:
+        sums = sums._replace(weighted_exponents=(odds * jnp.maximum(exponent, _NEGLIGIBLE)).sum(-1) * classes.nats)
+    if options.label_smoothing is not None:
+        sums = sums._replace(exponents=jnp.where(raw == -jnp.inf, 0.0, exponent).sum(-1) * classes.nats)
+    return odds if cap_slope is None else odds * cap_slope, sums
+
+
+def statistics_of(sums: Sums, log_total: jax.Array, shift: jax.Array, picked: jax.Array, classes: Any) -> Statistics:
+    """From `sums` over all `classes` that exist, the log of their odds, and the labels' scores, `picked`."""
+    _, weighted, plain = sums
+    return Statistics(
+        log_probs=(picked - shift[..., None]) - log_total[..., None],
+        log_normalizer=shift + log_total,
+        entropy=None if weighted is None else log_total - weighted / sums.odds,
+        mean_log_prob=None if plain is None else plain / classes - log_total,
+        log_total=log_total,
+    )
+
+
+def cross_entropy(statistics: Statistics, weights: jax.Array, options: Options) -> tuple[jax.Array, Statistics]:
+    """Each token's weighted loss, and its derivative by the `statistics`. Both are 0 where the weight is."""
+    losses, cotangent = -statistics.log_probs[..., 0], Statistics(log_probs=-weights[..., None])
+    if (smoothing := options.label_smoothing) is not None:
+        losses = (1 - smoothing) * losses - smoothing * statistics.mean_log_prob
+        cotangent = Statistics(log_probs=(1 - smoothing) * cotangent.log_probs, mean_log_prob=-smoothing * weights)
+    if options.z_loss is not None:
+        losses += options.z_loss * statistics.log_normalizer**2
+        cotangent = cotangent._replace(log_normalizer=2 * options.z_loss * statistics.log_normalizer * weights)
+    return only_where(weights != 0, (weights * losses, cotangent))
+
+
+class Coefficients(NamedTuple):
+    """The gradient by any raw logit but a label's is ``(odds·(gain + tilt·exponent) + floor)·cap slope``."""
+
+    gain: jax.Array
+    tilt: jax.Array | None = None  # from the entropy
+    floor: jax.Array | None = None  # from label smoothing
+
+
+def coefficients(statistics: Statistics, cotangent: Statistics, options: Options, classes: Any) -> Coefficients:
+    """For odds whose sum has the log ``statistics.log_total``."""
+    inverse = jnp.exp(-statistics.log_total)
+    d_labels = 0 if cotangent.log_probs is None else cotangent.log_probs.sum(-1)
+    gain = _gain_apart_from_labels(statistics, cotangent, -statistics.log_total) - d_labels
+    found = Coefficients(
+        gain * inverse,
+        None if cotangent.entropy is None else -cotangent.entropy * inverse,
+        None if cotangent.mean_log_prob is None else cotangent.mean_log_prob / classes,
+    )
+    return _through_temperature(found, options)
+
+
+def logit_gradients(
+    raw: jax.Array, shift: jax.Array, terms: Coefficients, options: Options, classes: ClassAxis = LAST_AXIS
+) -> jax.Array:
+    """What `Coefficients` describes."""
+    scores, cap_slope = scores_of(raw, options, classes)
+    exponent, gain = classes.exponent(scores, shift), classes.per_token(terms.gain)
+    if terms.tilt is not None:
+        gain += classes.per_token(terms.tilt * classes.nats) * jnp.maximum(exponent, _NEGLIGIBLE)
+    gradients = classes.exp(exponent) * gain
+    if terms.floor is not None:
+        gradients += jnp.where(raw == -jnp.inf, 0.0, classes.per_token(terms.floor))
+    return gradients if cap_slope is None else gradients * cap_slope
+
+
+def label_gradients(
+    labels: jax.Array, statistics: Statistics, cotangent: Statistics, options: Options, classes: Any
+) -> jax.Array:
+    """The gradient by each label's raw logit, ``[*tokens, k]``, with no cancellation when its probability nears 1."""
+    log_probs = statistics.log_probs
+    beside = jax.tree.map(lambda x: x[..., None], (statistics, cotangent))
+    gain = _gain_apart_from_labels(*beside, log_probs)
+    gradients = jnp.zeros_like(log_probs) if cotangent.mean_log_prob is None else beside[1].mean_log_prob / classes
+    if (d := cotangent.log_probs) is not None:
+        own = jnp.where(labels[..., :, None] == labels[..., None, :], d[..., None, :], 0).sum(-1)  # labels may repeat
+        gain -= d.sum(-1, keepdims=True) - own
+        gradients -= own * jnp.expm1(log_probs)
+    gradients += jnp.exp(log_probs) * gain
+    if options.softcap is not None:
+        scale = options.softcap if options.temperature is None else options.softcap / options.temperature
+        gradients *= 1 - ((log_probs + statistics.log_normalizer[..., None]) / scale) ** 2
+    return _through_temperature(gradients, options)
+
+
+def only_where(counted: jax.Array, tree: Any) -> Any:
+    """`tree`, whose leaves start with the shape of `counted`, with zeros for the other tokens."""
+
+    def select(x: jax.Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(counted, range(counted.ndim, x.ndim)), x, jnp.zeros((), x.dtype))
+
+    return jax.tree.map(select, tree)
+
+
+def _gain_apart_from_labels(statistics: Statistics, cotangent: Statistics, log_prob: jax.Array) -> jax.Array:
+    """The factor of a class's probability in its gradient, from all statistics but the labels' log-probabilities."""
+    terms = [
+        cotangent.log_normalizer,
+        None if cotangent.mean_log_prob is None else -cotangent.mean_log_prob,
+        None if cotangent.entropy is None else -cotangent.entropy * (statistics.entropy + log_prob),
+    ]
+    return functools.reduce(jnp.add, (term for term in terms if term is not None), jnp.zeros_like(log_prob))
+
+
+def _through_temperature(gradients: Any, options: Options) -> Any:
+    return gradients if options.temperature is None else jax.tree.map(lambda g: g / options.temperature, gradients)

@@ -1,0 +1,150 @@
+"""The three matmuls of one chunk, as XLA runs them. A kernel is a subclass that runs them in its own way."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxloss.ops.head import formulas, reference
+from jaxloss.ops.head.contract import Head, Options, Request, backward_dtype, operand_dtype, sum_dtype
+from jaxloss.ops.head.formulas import Coefficients, Sums
+from jaxloss.ops.head.vocabulary import Vocabulary
+from jaxloss.ops.op import Site
+
+ACCELERATOR_CHUNK = 4096
+"""Every chunk rewrites the kernel's float32 gradient. From this many tokens, that hides behind the matmul."""
+HEADROOM = 40.0
+"""The nats by which a score may exceed the shift. Odds of e⁴⁰, summed over any vocabulary, fit float32 and bfloat16."""
+
+
+class Summary(NamedTuple):
+    """What is left of a chunk's logits. It leaves each token's own label out."""
+
+    odds: Any  # [tokens, classes], times the soft cap's derivative
+    sums: Sums
+    top: jax.Array  # the largest raw logit
+    own: jax.Array | None = None  # the label's raw logit, where the matmul may round it unlike `Logits.pick`
+
+
+ShiftFor = Callable[[jax.Array, float], jax.Array]
+"""From each token's `Summary.top` and a headroom, to a shift that no score exceeds by more than that."""
+
+
+def aligned(size: int) -> int:
+    """A vocabulary or width whose rows a GPU's matmuls can load at full speed."""
+    return size if size % 64 == 0 else 128 * math.ceil(size / 128)
+
+
+def equal_chunks(tokens: int, limit: int, multiple: int) -> int:
+    """The size, a `multiple`, of the fewest equal chunks that hold `tokens` and are about `limit` at most."""
+    return multiple * math.ceil(tokens / max(math.ceil(tokens / limit), 1) / multiple)
+
+
+class Matmuls:
+    """One device's kernel and bias, ready to meet chunks of hidden states."""
+
+    skips_rows = False
+    """Whether the rows of a chunk beyond its count cost nothing."""
+
+    def __init__(self, head: Head, request: Request, options: Options, site: Site, vocabulary: Vocabulary) -> None:
+        self.request, self.options, self.site, self.vocabulary = request, options, site, vocabulary
+        self.on_cpu, self.on_gpu = site.target.platform == "cpu", site.target.platform in ("cuda", "rocm")
+        self.operands, self.backward, self.sums = operand_dtype(head), backward_dtype(head), sum_dtype(head)
+        self.shape = head.kernel.shape
+        self.kernel, self.bias = self.prepared(head.kernel.astype(self.operands), head.bias)
+
+    def prepared(self, kernel: jax.Array, bias: Any) -> tuple[jax.Array, Any]:
+        """An odd vocabulary sends XLA to GPU matmuls a third as fast, so it is padded once."""
+        extra = aligned(kernel.shape[1]) - kernel.shape[1] if self.on_gpu and self.vocabulary.indexable else 0
+        return jnp.pad(kernel, ((0, 0), (0, extra))), None if bias is None else jnp.pad(bias, (0, extra))
+
+    def chunk_size(self, tokens: Any) -> int:
+        """The rows of a chunk, for a device's `tokens`."""
+        vocab_size, known = self.vocabulary.width, not jax.export.is_symbolic_dim(tokens)
+        if self.request.chunk_size:
+            return min(self.request.chunk_size, tokens) if known else self.request.chunk_size
+        if self.on_cpu:
+            # Every chunk reads the kernel and rewrites its gradient, while the last one is half wasted on average: the
+            # square root balances the two. A 24th keeps the chunk's buffers below a tenth of the full logits'.
+            limit = max(min(max(6 * math.isqrt(tokens), tokens // 24) if known else 512, 2**28 // vocab_size), 256)
+        elif self.request.loss == "divergence":  # a token has two rows of logits, and more passes hide more traffic
+            limit = ACCELERATOR_CHUNK // 8
+        else:  # a TPU may have only 16 GiB
+            limit = max(min(ACCELERATOR_CHUNK, 2 ** (30 if self.on_gpu else 29) // vocab_size), 512)
+        return min(equal_chunks(tokens, limit, 16 if self.on_cpu else 128), tokens) if known else limit
+
+    def logits(self, hidden: jax.Array, count: jax.Array) -> "Logits":
+        """The first matmul. Only the first `count` rows matter."""
+        return Logits(self, hidden, count)
+
+    def hidden_gradient(self, d_logits: jax.Array, count: jax.Array) -> jax.Array:
+        """The second: ``d_logits @ kernel.T``."""
+        kernel = self.kernel.astype(self.backward)
+        return jnp.einsum(
+            "tv,hv->th", d_logits, kernel, precision=self.request.precision, preferred_element_type=self.sums
+        )
+
+    def zero_kernel_gradient(self) -> jax.Array:
+        return jnp.zeros(self.kernel.shape, self.sums)
+
+    def kernel_gradient(self, hidden: jax.Array, d_logits: jax.Array, count: Any, total: Any, index: Any) -> jax.Array:
+        """The third: ``hidden.T @ d_logits``, plus the `total` of the `index` chunks before, if there are several."""
+        transposed = hidden.T
+        if self.on_cpu and self.vocabulary.indexable:
+            # Left to transpose this operand itself, XLA on a CPU takes a slower matmul, and for bfloat16 a float32 one.
+            transposed = lax.optimization_barrier(transposed.ravel()).reshape(transposed.shape)
+        dtype = self.backward if total is None and not self.on_cpu else self.sums
+        product = jnp.dot(transposed, d_logits, precision=self.request.precision, preferred_element_type=dtype)
+        return product if total is None else total + product
+
+    def bias_gradient(self, scale: jax.Array, d_logits: jax.Array, count: jax.Array) -> jax.Array:
+        return (scale[:, None] * d_logits.astype(self.sums)).sum(0)
+
+
+class Logits:
+    """The logits of one chunk. XLA writes them to memory, where a kernel only lets them pass through its registers."""
+
+    def __init__(self, matmuls: Matmuls, hidden: jax.Array, count: jax.Array) -> None:
+        self.matmuls, self.hidden, self.count = matmuls, hidden, count
+
+    @functools.cached_property
+    def raw(self) -> jax.Array:
+        matmuls = self.matmuls
+        raw = reference.logits_of(Head(self.hidden, matmuls.kernel, matmuls.bias), matmuls.request.precision)
+        if raw.shape[1] == matmuls.vocabulary.width:
+            return raw
+        return jnp.where(lax.broadcasted_iota(jnp.int32, raw.shape, 1) < matmuls.vocabulary.width, raw, -jnp.inf)
+
+    def pick(self, columns: jax.Array) -> jax.Array:
+        """The raw logits at `columns`, ``[tokens, k]``, and 0 for those that this device does not hold."""
+        return self.matmuls.vocabulary.pick(self.raw, columns)
+
+    def summarise(self, column: jax.Array, guess: jax.Array, shift_for: ShiftFor, keep: bool) -> tuple[Summary, Any]:
+        """The summary of all but each token's `column`, and its shift. That is `guess` unless it is far too low."""
+        matmuls = self.matmuls
+        vocabulary = matmuls.vocabulary._replace(indexable=matmuls.vocabulary.indexable and matmuls.on_cpu)
+        column = jnp.where(vocabulary.holds(column), column, -1)[:, None]
+
+        def others() -> jax.Array:  # a CPU scatters in place; elsewhere a select fuses into the pass
+            return vocabulary.put(self.raw, column, jnp.full(column.shape, -jnp.inf, matmuls.sums))
+
+        def summary(raw: jax.Array, shift: jax.Array) -> Summary:
+            odds, sums = formulas.odds_and_sums(raw, shift, matmuls.request, matmuls.options)
+            return Summary(odds.astype(matmuls.backward) if keep else None, sums, raw.max(-1))
+
+        if not matmuls.on_gpu:  # a CPU makes a pass for each sum anyway, and a TPU takes the maximum in the matmul
+            shift = shift_for((raw := others()).max(-1), 0.0)
+            return summary(raw, shift), shift
+        # With the shift known in advance, a GPU reads the logits once. The loop runs once or not at all, in place.
+        first = summary(others(), guess)
+        shift = shift_for(first.top, HEADROOM)
+        again = lambda carry: (jnp.bool_(False), summary(others(), shift))  # noqa: E731
+        return lax.while_loop(lambda carry: carry[0], again, ((shift > guess).any(), first))[1], shift
+
+    def gradients(self, shift: jax.Array, terms: Coefficients) -> jax.Array:
+        """`formulas.logit_gradients`, as the other two matmuls read them."""
+        return formulas.logit_gradients(self.raw, shift, terms, self.matmuls.options).astype(self.matmuls.backward)

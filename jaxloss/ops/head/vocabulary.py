@@ -1,0 +1,63 @@
+"""One device's share of the classes."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxloss.core import mesh
+from jaxloss.core.mesh import Axes, Tree
+
+
+class Vocabulary(NamedTuple):
+    """`width` consecutive classes of a vocabulary that the mesh `axes` split into such blocks."""
+
+    width: int
+    axes: Axes = ()
+    indexable: bool = True
+    """Whether gathers and scatters suit it. They do not on a TPU, or where XLA may split the classes by itself."""
+
+    def columns(self, labels: jax.Array) -> jax.Array:
+        """The place of each label here: out of range for one that is elsewhere, or ignored."""
+        return labels - self._first_class() if self.axes else labels
+
+    def holds(self, columns: jax.Array) -> jax.Array:
+        return (columns >= 0) & (columns < self.width)
+
+    def is_real(self, vocab_size: int) -> jax.Array:
+        """For each class here, whether it is among the first `vocab_size`."""
+        return jnp.arange(self.width, dtype=jnp.int32) < vocab_size - self._first_class()
+
+    def pick(self, logits: jax.Array, columns: jax.Array) -> jax.Array:
+        """``logits[..., columns]`` for each token, and 0 for a column that is not here."""
+        if not self.indexable:
+            return jnp.where(self.one_hot(columns, logits), logits[..., None, :], 0).sum(-1)
+        picked = jnp.take_along_axis(logits, jnp.clip(columns, 0, self.width - 1), -1, mode="promise_in_bounds")
+        return jnp.where(self.holds(columns), picked, 0)
+
+    def put(self, array: jax.Array, columns: jax.Array, values: jax.Array) -> jax.Array:
+        """`array`, ``[tokens, classes]``, with `values` at each token's `columns`. Equal columns have equal values."""
+        values = values.astype(array.dtype)
+        if not self.indexable and columns.shape[-1] == 1:
+            return jnp.where(self.one_hot(columns, array)[..., 0, :], values, array)
+        tokens = lax.broadcasted_iota(jnp.int32, columns.shape, 0)
+        columns = jnp.where(self.holds(columns), columns, array.shape[-1])
+        return array.at[tokens, columns].set(values, mode="drop", unique_indices=columns.shape[-1] == 1)
+
+    def one_hot(self, columns: jax.Array, like: jax.Array) -> jax.Array:
+        """Booleans ``[*tokens, k, classes]``."""
+        return lax.broadcasted_iota(jnp.int32, (*columns.shape, like.shape[-1]), columns.ndim) == columns[..., None]
+
+    def sum(self, tree: Tree) -> Tree:
+        return mesh.psum(tree, self.axes)
+
+    def max(self, x: jax.Array) -> jax.Array:
+        return lax.pmax(x, self.axes) if self.axes else x
+
+    def on_first_shard(self, tree: Tree) -> Tree:
+        """Values that every shard has, as parts that add up to them."""
+        return jax.tree.map(lambda x: jnp.where(mesh.is_first(self.axes), x, 0), tree) if self.axes else tree
+
+    def _first_class(self) -> jax.Array | int:
+        return lax.axis_index(self.axes) * self.width if self.axes else 0

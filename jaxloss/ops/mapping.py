@@ -1,0 +1,60 @@
+"""Ways to apply a function of one pytree over the axes that ``vmap`` has put in front of its leaves."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Levels: TypeAlias = tuple[tuple[bool, ...], ...]
+"""For each ``vmap``, outermost first, which leaves have an axis for it."""
+
+
+def batch_shape(levels: Levels, leaves: Sequence[Any]) -> tuple[int, ...]:
+    def size(depth: int, leaf: int) -> int:
+        return leaves[leaf].shape[sum(level[leaf] for level in levels[:depth])]
+
+    return tuple(size(depth, level.index(True)) for depth, level in enumerate(levels))
+
+
+def vectorized(function: Callable[[Any], Any], levels: Levels) -> Callable[[Any], Any]:
+    """All elements at once, by ``jax.vmap``."""
+    if not levels:
+        return function
+
+    def mapped(inputs: Any) -> Any:
+        axes = jax.tree.structure(inputs).unflatten(0 if flag else None for flag in levels[0])
+        return jax.vmap(vectorized(function, levels[1:]), (axes,))(inputs)
+
+    return mapped
+
+
+def one_by_one(function: Callable[[Any], Any], levels: Levels) -> Callable[[Any], Any]:
+    """In a loop, for a function that fills the device by itself."""
+    if not levels:
+        return function
+
+    def mapped(inputs: Any) -> Any:
+        leaves, tree = jax.tree.flatten(inputs)
+
+        def element(own: list[Any]) -> Any:
+            merged = (shared if x is None else x for x, shared in zip(own, leaves, strict=True))
+            return one_by_one(function, levels[1:])(tree.unflatten(merged))
+
+        return lax.map(element, [x if flag else None for x, flag in zip(leaves, levels[0], strict=True)])
+
+    return mapped
+
+
+def as_groups(function: Callable[[Any], Any], levels: Levels) -> Callable[[Any], Any]:
+    """In one call, to a function whose inputs and results all start with one axis of groups."""
+
+    def mapped(inputs: Any) -> Any:
+        batch = batch_shape(levels, jax.tree.leaves(inputs))
+        inputs = vectorized(lambda inputs: inputs, levels)(inputs)  # gives every leaf every axis
+        results = function(jax.tree.map(lambda x: jnp.reshape(x, (math.prod(batch), *x.shape[len(batch) :])), inputs))
+        return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results)
+
+    return mapped

@@ -1,0 +1,109 @@
+"""What an operation declares: its results, their dimensions, its FLOPs, its derivatives and its implementations."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+import jax
+
+from jaxloss.ops import mapping
+from jaxloss.ops.compat import Target
+from jaxloss.ops.partition import Split
+
+ImplementationName: TypeAlias = Literal["pallas", "xla", "interpret"] | None
+
+
+class Site(NamedTuple):
+    """Where a call runs."""
+
+    target: Target
+    batch: tuple[int, ...] = ()
+    """The sizes of the axes that ``vmap`` has put around the call."""
+    split: Split | None = None
+    """The mesh axes that split each dimension. They are not known yet when an implementation is chosen."""
+
+    def axes(self, dim: str) -> tuple[Any, ...]:
+        return (self.split or {}).get(dim, ())
+
+
+class Implementation(NamedTuple):
+    """One row of an operation's table. A call takes the first row that suits it, among those of the name it gives."""
+
+    name: str
+    """The value of ``implementation=`` that asks for it."""
+    run: Callable[[Any, Site, Any], Any]
+    """``run(op, site, inputs)``, on one device's shard."""
+    suits: Callable[[Any, Site, Any], bool] = lambda op, site, inputs: True
+    """``suits(op, site, input types)``. The last row of a name runs when that name is given, suited or not."""
+    needs_shards: bool = False
+    """True for a kernel or a data-dependent loop, whose inputs XLA would gather instead of splitting the work."""
+    vmap: Callable[[Callable, mapping.Levels], Callable] = mapping.vectorized
+    """How `run` is applied over the axes of ``vmap``."""
+
+
+def only_by_name(op: "Op", site: Site, inputs: Any) -> bool:
+    return False
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """A function from a pytree of arrays to another, described for one call. `primitive.apply` makes that call.
+
+    Its fields are its static arguments. Where a method is given types, they are those of one element of any ``vmap``.
+    """
+
+    implementations: ClassVar[tuple[Implementation, ...]]
+    implementation: ImplementationName
+
+    def result_types(self, inputs: Any) -> Any:
+        """The shape and dtype of each result."""
+        raise NotImplementedError
+
+    def dims(self, inputs: Any) -> tuple[Any, Any]:
+        """Pytree prefixes of the inputs and of the results, with strings that name their dimensions.
+
+        In ``"... _ vocab"``, the dots are the tokens' dimensions, ``_`` is one that an implementation needs whole, and
+        any other name may be split over devices. A result is summed over the split dimensions that it lacks.
+        """
+        raise NotImplementedError
+
+    def flops(self, inputs: Any) -> int:
+        """The FLOPs of its matmuls, with every token counted."""
+        raise NotImplementedError
+
+    def jvp(self, inputs: Any, tangents: Any) -> tuple[Any, Any]:
+        """The results and their tangents. A tangent of zero is ``None``, both ways."""
+        raise NotImplementedError
+
+    def transpose(self, types: Any, inputs: Any, cotangents: Any) -> Any:
+        """For an operation that is linear in the `inputs` that are ``None``: their cotangents, arranged as `inputs`."""
+        raise NotImplementedError
+
+    def manual_split(self) -> Split:
+        """Dimensions that the caller's own ``shard_map`` has split. Sums over them are left to the caller."""
+        return {}
+
+    def treats_tokens_apart(self) -> bool:
+        """Whether each token's results come from it alone, so that a ``vmap`` over tokens just adds more of them."""
+        return False
+
+    def choose(self, site: Site, inputs: Any) -> Implementation:
+        rows = [row for row in self.implementations if self.implementation in (None, row.name)]
+        usable = (row for row in rows if site.target.reaches_shards or not row.needs_shards)
+        return next((row for row in usable if row.suits(self, site, inputs)), rows[-1])
+
+
+def has_work(site: Site, x: Any) -> bool:
+    """Whether `x` and the batch around it are neither empty nor of symbolic size, as a kernel's grid needs."""
+    size = math.prod((*site.batch, *x.shape))
+    return not jax.export.is_symbolic_dim(size) and size > 0
+
+
+def check_option(name: str, value: Any, options: tuple[str | None, ...]) -> None:
+    if not isinstance(value, str | None) or value not in options:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, options))}.")
+
+
+def check_implementation_name(implementation: Any) -> None:
+    check_option("implementation", implementation, (None, "pallas", "xla", "interpret"))

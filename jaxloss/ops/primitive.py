@@ -1,0 +1,154 @@
+"""The JAX primitive that carries every `Op`, and chooses its implementation when the program is lowered.
+
+``lax.platform_dependent`` would trace every kernel for every user and cannot see the GPU's generation, and
+``custom_vjp`` would rule out forward mode. Here transformations see only what an operation declares.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxloss.core import mesh
+from jaxloss.ops import compat, mapping, partition
+from jaxloss.ops.op import Op, Site
+from jaxloss.ops.partition import Dims, Split
+
+
+def apply(op: Op, inputs: Any) -> Any:
+    """The results of `op`, under any transformation and on any mesh."""
+    leaves, tree = jax.tree.flatten(mesh.vary_alike(inputs, sum(op.manual_split().values(), ())))
+    call = Call(op, tree)
+    return call.result_tree(leaves).unflatten(_op_p.bind(*leaves, call=call))
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The primitive's parameter: an operation, the structure of its inputs, and the ``vmap`` axes around it."""
+
+    op: Op
+    tree: Any
+    levels: mapping.Levels = ()
+
+    def element_types(self, leaves: Sequence[Any]) -> Any:
+        """The inputs' shapes and dtypes, without the axes of ``vmap``."""
+        depths = (sum(level[i] for level in self.levels) for i in range(len(leaves)))
+        types = (jax.ShapeDtypeStruct(x.shape[depth:], x.dtype) for x, depth in zip(leaves, depths, strict=True))
+        return self.tree.unflatten(types)
+
+    def result_tree(self, leaves: Sequence[Any]) -> Any:
+        return jax.tree.structure(self.op.result_types(self.element_types(leaves)))
+
+    def dims(self, leaves: Sequence[Any]) -> tuple[list[Dims], list[Dims]]:
+        """The dimensions of each input and each result, with those of ``vmap``."""
+        inputs = self.element_types(leaves)
+        in_dims, out_dims = map(_parse, self.op.dims(inputs), (inputs, self.op.result_types(inputs)))
+        batch = {f"batch{depth}": level for depth, level in enumerate(self.levels)}
+        in_dims = [(*(name for name, level in batch.items() if level[i]), *dims) for i, dims in enumerate(in_dims)]
+        return in_dims, [(*batch, *dims) for dims in out_dims]
+
+    def flops(self, *types: Any) -> int:
+        """What `jaxloss.count_flops` charges."""
+        return math.prod(mapping.batch_shape(self.levels, types)) * self.op.flops(self.element_types(types))
+
+
+def _parse(names: Any, types: Any) -> list[Dims]:
+    def of_leaf(text: str, leaf: Any) -> Dims:
+        words = text.split()
+        tokens = partition.token_dims(leaf.ndim - len(words) + 1) if words[:1] == ["..."] else ()
+        return (*tokens, *(None if word == "_" else word for word in words if word != "..."))
+
+    texts, tree = jax.tree.flatten(names)
+    subtrees = tree.flatten_up_to(types)
+    return [of_leaf(text, leaf) for text, part in zip(texts, subtrees, strict=True) for leaf in jax.tree.leaves(part)]
+
+
+def _result_types(call: Call, types: Sequence[Any]) -> list[Any]:
+    in_dims, out_dims = call.dims(types)
+    batch, device_mesh = mapping.batch_shape(call.levels, types), partition.mesh_of(*types)
+    specs = partition.specs(out_dims, partition.explicit_split(in_dims, types))
+    results = jax.tree.leaves(call.op.result_types(call.element_types(types)))
+    shardings = (jax.NamedSharding(device_mesh, spec) for spec in specs)
+    return [
+        types[0].update(shape=(*batch, *result.shape), dtype=result.dtype, weak_type=False, sharding=sharding)
+        for result, sharding in zip(results, shardings, strict=True)
+    ]
+
+
+def _batch(call: Call, arrays: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
+    mapped = tuple(axis is not None for axis in axes)
+    if call.op.treats_tokens_apart() and not call.levels:
+        names = jax.tree.leaves(jax.tree.broadcast(call.op.dims(inputs := call.tree.unflatten(arrays))[0], inputs))
+        per_token = tuple(name.startswith("...") for name in names)
+        if all(is_token or not is_mapped for is_token, is_mapped in zip(per_token, mapped, strict=True)):
+            return _op_p.bind(*_in_front(arrays, axes, per_token), call=call)
+    return _op_p.bind(*_in_front(arrays, axes, mapped), call=Call(call.op, call.tree, (mapped, *call.levels)))
+
+
+def _in_front(arrays: Sequence[jax.Array], axes: Sequence[int | None], wanted: Sequence[bool]) -> Any:
+    return jax.vmap(lambda *arrays: arrays, tuple(axes), tuple(0 if flag else None for flag in wanted))(*arrays)
+
+
+def _jvp(call: Call, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def element(pair: Any) -> tuple[list[Any], list[Any]]:
+        results, result_tangents = call.op.jvp(*map(call.tree.unflatten, pair))
+        leaves, tree = jax.tree.flatten(results)
+        return leaves, tree.flatten_up_to(result_tangents)
+
+    levels = tuple((*level, *_where_given(level, tangents)) for level in call.levels)
+    return mapping.vectorized(element, levels)((list(arrays), tangents))
+
+
+def _transpose(call: Call, types: Sequence[Any], arrays: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    if not (given := jax.tree.leaves(cotangents)):
+        return [None] * len(arrays)
+
+    def element(pair: Any) -> list[Any]:
+        inputs, results = call.tree.unflatten(pair[0]), call.result_tree(types).unflatten(pair[1])
+        return call.tree.flatten_up_to(call.op.transpose(call.element_types(types), inputs, results))
+
+    def finish(index: int, cotangent: Any) -> Any:
+        shared = tuple(depth for depth, level in enumerate(call.levels) if not level[index])
+        return partition.sharded_like(cotangent.sum(shared).astype(types[index].dtype), types[index])
+
+    levels = tuple((*_where_given(level, arrays), *[True] * len(given)) for level in call.levels)
+    found = mapping.vectorized(element, levels)((arrays, cotangents))
+    return [None if cotangent is None else finish(index, cotangent) for index, cotangent in enumerate(found)]
+
+
+def _where_given(flags: Sequence[bool], values: Sequence[Any]) -> list[bool]:
+    return [flag for flag, value in zip(flags, values, strict=True) if value is not None]
+
+
+def _lower(call: Call, target: compat.Target, *arrays: jax.Array) -> Sequence[jax.Array]:
+    site = Site(target, mapping.batch_shape(call.levels, arrays))
+    row = call.op.choose(site, call.element_types(arrays))
+
+    def on_device(split: Split, *shards: jax.Array) -> list[jax.Array]:
+        run = functools.partial(row.run, call.op, site._replace(split=split))
+        return jax.tree.leaves(row.vmap(run, call.levels)(call.tree.unflatten(shards)))
+
+    in_dims, out_dims = call.dims(arrays)
+    asks_xla = row.needs_shards and target.has_custom_partitioning
+    identity = hashlib.sha256(repr((call, target, _source_digest())).encode()).digest() if asks_xla else None
+    manual = call.op.manual_split()
+    return partition.on_shards(
+        on_device, arrays, in_dims=in_dims, out_dims=out_dims, manual=manual, check_vma=False, identity=identity
+    )
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    """Tells this code from another release's, in a compilation cache that both have used."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
+
+
+_op_p = compat.new_primitive(
+    "jaxloss_op", result_types=_result_types, batch=_batch, jvp=_jvp, transpose=_transpose, lower=_lower
+)

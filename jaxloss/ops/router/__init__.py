@@ -1,0 +1,1 @@
+"""Sums over a router's tokens: probabilities, choices and squared log-normalisers."""

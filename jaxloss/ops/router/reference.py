@@ -1,0 +1,57 @@
+"""The statistics in plain jnp: their definition, which XLA can partition and JAX can differentiate."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxloss.ops.router import formulas
+from jaxloss.ops.router.contract import Request, Routing, Statistics, sum_dtype
+
+_LAST_AXIS = formulas.ExpertAxis()
+
+
+def statistics(request: Request, routing: Routing, experts: formulas.ExpertAxis = _LAST_AXIS) -> Statistics:
+    terms = formulas.statistics(request, routing.logits, experts)
+    return with_choices_counted(jax.tree.map(lambda term: column_sums(masked(term, routing.mask)), terms), routing)
+
+
+def gradient(request: Request, routing: Routing, cotangent: Statistics) -> jax.Array:
+    logits, mask, _ = routing
+    cotangent = jax.tree.map(lambda d: jnp.expand_dims(d, range(logits.ndim - 1)), cotangent)
+    result = formulas.gradient(request, logits, cotangent, _LAST_AXIS).astype(logits.dtype)
+    if mask is None or result.dtype.itemsize >= 4:
+        return masked(result, mask)
+    # As floats, XLA's CPU backend would hold the whole result in float32 to mask it.
+    return masked(result.view(f"uint{8 * result.dtype.itemsize}"), mask).view(result.dtype)
+
+
+def tangent(request: Request, routing: Routing, d_logits: jax.Array) -> Statistics:
+    def forward(logits: jax.Array) -> Statistics:
+        # Masking a result keeps NaNs in masked logits out of its value, but not out of JAX's own derivatives.
+        return statistics(request, routing._replace(logits=masked(logits, routing.mask)))
+
+    return jax.jvp(forward, (routing.logits,), (d_logits,))[1]
+
+
+def column_sums(rows: jax.Array) -> jax.Array:
+    axes, count = range(rows.ndim - 1), math.prod(rows.shape[:-1])
+    if rows.dtype == bool and isinstance(count, int) and count <= 2**24:
+        return rows.sum(axes, dtype=jnp.float32).astype(jnp.int32)  # exact, and XLA's CPU backend vectorises it
+    return rows.sum(axes, dtype=sum_dtype(rows.dtype))
+
+
+def with_choices_counted(sums: Statistics, routing: Routing) -> Statistics:
+    """`sums`, with the counts of ``routing.choices`` if there are any. An index that names no expert counts nowhere."""
+    if (choices := real_choices(routing)) is None:
+        return sums
+    expert = jnp.expand_dims(jnp.arange(routing.logits.shape[-1], dtype=choices.dtype), range(choices.ndim))
+    return sums._replace(counts=column_sums(choices[..., None] == expert))
+
+
+def real_choices(routing: Routing) -> jax.Array | None:
+    return None if routing.choices is None else masked(routing.choices, routing.mask, -1)
+
+
+def masked(values: jax.Array, mask: jax.Array | None, fill: int = 0) -> jax.Array:
+    return values if mask is None else jnp.where(mask, values, jnp.asarray(fill, values.dtype))
