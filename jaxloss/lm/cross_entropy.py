@@ -22,6 +22,8 @@ from jaxloss.ops.head.contract import Options, Request, Statistics
 from jaxloss.ops.head.op import refuse_option_gradients
 from jaxloss.ops.head.vocabulary import Vocabulary
 
+_REPORTED = "log_probs", "log_normalizer", "correct"
+
 
 def cross_entropy(
     logits: ArrayLike,
@@ -89,7 +91,7 @@ def _loss_and_gradient(classes: Classes, metrics: bool, logits: jax.Array, *othe
         options = jax.tree.map(lambda option: option.astype(scale.dtype), options)
         request = Request("cross_entropy", metrics=metrics)
         losses, found, gradient = reference.cross_entropy(request, logits, labels, scale, options, vocabulary)
-        reported = (found.log_probs, found.log_normalizer, found.correct) if metrics else ()
+        reported = [getattr(found, name) for name in _REPORTED if metrics]
         return gradient, *vocabulary.on_first_shard((losses.sum(), *reported))
 
     tokens = partition.token_dims(logits.ndim - 1)
@@ -100,7 +102,7 @@ def _loss_and_gradient(classes: Classes, metrics: bool, logits: jax.Array, *othe
         out_dims=[(*tokens, "vocab"), (), *([(*tokens, None), tokens, tokens] if metrics else [])],
         manual={"vocab": classes.axes},
     )
-    return loss, Statistics(*reported[:2], correct=reported[2] if metrics else None), gradient
+    return loss, Statistics(**dict(zip(_REPORTED, reported, strict=metrics))), gradient
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -25,7 +25,7 @@ def vectorized(function: Callable[[Any], Any], levels: Levels) -> Callable[[Any]
         return function
 
     def mapped(inputs: Any) -> Any:
-        axes = jax.tree.structure(inputs).unflatten(0 if flag else None for flag in levels[0])
+        axes = jax.tree.unflatten(jax.tree.structure(inputs), [0 if flag else None for flag in levels[0]])
         return jax.vmap(vectorized(function, levels[1:]), (axes,))(inputs)
 
     return mapped
@@ -41,7 +41,7 @@ def one_by_one(function: Callable[[Any], Any], levels: Levels) -> Callable[[Any]
 
         def element(own: list[Any]) -> Any:
             merged = (shared if x is None else x for x, shared in zip(own, leaves, strict=True))
-            return one_by_one(function, levels[1:])(tree.unflatten(merged))
+            return one_by_one(function, levels[1:])(jax.tree.unflatten(tree, merged))
 
         return lax.map(element, [x if flag else None for x, flag in zip(leaves, levels[0], strict=True)])
 

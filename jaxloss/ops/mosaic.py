@@ -74,7 +74,7 @@ class Mosaic:
         leaves, tree = jax.tree.flatten((args, out_type, scratch))
         inputs, outputs = len(jax.tree.leaves(args)), len(jax.tree.leaves(out_type))
         results = self.kernel(
-            lambda *refs: body(lax.axis_index("block"), *tree.unflatten(refs)),
+            lambda *refs: body(lax.axis_index("block"), *jax.tree.unflatten(tree, refs)),
             body.__name__,
             blocks,
             approx_math=all(leaf.dtype.itemsize <= 4 for leaf in leaves),

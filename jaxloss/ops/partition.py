@@ -60,7 +60,7 @@ def on_shards(
     def summed(split: Split, *shards: jax.Array) -> Arrays:
         axes = mesh.varying_axes(shards)
         real = {dim: tuple(a for a in outer[dim] + split.get(dim, ()) if jax.lax.axis_size(a) > 1) for dim in outer}
-        results = local(real, *structure.unflatten(mesh.vary(shards, axes)))
+        results = local(real, *jax.tree.unflatten(structure, mesh.vary(shards, axes)))
         return tuple(
             mesh.psum(result, sum((split[dim] for dim in split if dim not in dims), ()))
             for result, dims in zip(mesh.vary(tuple(results), axes), out_dims, strict=True)

@@ -63,9 +63,11 @@ def _parse(names: Any, types: Any) -> list[Dims]:
         tokens = partition.token_dims(leaf.ndim - len(words) + 1) if words[:1] == ["..."] else ()
         return (*tokens, *(None if word == "_" else word for word in words if word != "..."))
 
-    texts, tree = jax.tree.flatten(names)
-    subtrees = tree.flatten_up_to(types)
-    return [of_leaf(text, leaf) for text, part in zip(texts, subtrees, strict=True) for leaf in jax.tree.leaves(part)]
+    return list(map(of_leaf, _per_leaf(names, types), jax.tree.leaves(types)))
+
+
+def _per_leaf(prefix: Any, tree: Any) -> list[Any]:
+    return jax.tree.leaves(jax.tree.broadcast(prefix, tree))
 
 
 def _result_types(call: Call, types: Sequence[Any]) -> list[Any]:
@@ -83,7 +85,7 @@ def _result_types(call: Call, types: Sequence[Any]) -> list[Any]:
 def _batch(call: Call, arrays: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
     mapped = tuple(axis is not None for axis in axes)
     if call.op.treats_tokens_apart() and not call.levels:
-        names = jax.tree.leaves(jax.tree.broadcast(call.op.dims(inputs := call.tree.unflatten(arrays))[0], inputs))
+        names = _per_leaf(call.op.dims(inputs := call.tree.unflatten(arrays))[0], inputs)
         per_token = tuple(name.startswith("...") for name in names)
         if all(is_token or not is_mapped for is_token, is_mapped in zip(per_token, mapped, strict=True)):
             return _op_p.bind(*_in_front(arrays, axes, per_token), call=call)
@@ -97,8 +99,7 @@ def _in_front(arrays: Sequence[jax.Array], axes: Sequence[int | None], wanted: S
 def _jvp(call: Call, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     def element(pair: Any) -> tuple[list[Any], list[Any]]:
         results, result_tangents = call.op.jvp(*map(call.tree.unflatten, pair))
-        leaves, tree = jax.tree.flatten(results)
-        return leaves, tree.flatten_up_to(result_tangents)
+        return jax.tree.leaves(results), call.result_tree(arrays).flatten_up_to(result_tangents)
 
     levels = tuple((*level, *_where_given(level, tangents)) for level in call.levels)
     return mapping.vectorized(element, levels)((list(arrays), tangents))

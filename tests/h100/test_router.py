@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxloss
 from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_z_loss
+from jaxloss.ops import compat
 
 pytestmark = needs_cuda
 
@@ -155,7 +156,8 @@ def test_whole_step_with_the_fused_head_gathers_nothing(kind):
     params = {"router": array((256, 64), jnp.bfloat16), "head": array((256, 32_000), jnp.bfloat16)}
     batch = array((32, 1024, 256), jnp.bfloat16, "data"), array((32, 1024), jnp.int32, "data")
     compiled = jax.jit(jaxloss.value_and_grad(loss_fn, microbatches=2)).lower(params, batch).compile()
-    assert launches(compiled) == 3  # one to count the experts, then one each way
+    # The router takes one to count the experts, then one each way. The head, if JAX can run its kernel, takes three.
+    assert launches(compiled) == 3 + 3 * compat.KERNELS_TAKE_REFS
     assert "all-gather" not in compiled.as_text()
 
 

@@ -115,10 +115,10 @@ class Loop:
         chunks = (counts.max() + self.size - 1) // self.size
         chunks = lax.pmax(chunks, self.in_step) if self.in_step else chunks
         least = 1 if matmuls.skips_rows else 0  # the first chunk overwrites a gradient that starts as garbage
-        carry = lax.fori_loop(
+        found, totals = lax.fori_loop(
             jnp.int32(0), jnp.maximum(chunks, least), lambda i, carry: add_chunk(i, *carry)[:2], (found, totals)
         )
-        return self._results(*carry, None)
+        return self._results(found, totals, None)
 
     def _order(self) -> jax.Array:
         """Each block's active tokens, then distinct indices beyond its end, which read zeros and write nothing."""

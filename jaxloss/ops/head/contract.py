@@ -99,8 +99,8 @@ def map_tokens(function: Callable[[Any], Any], inputs: Inputs, others: Inputs | 
     others = others or inputs
     per_token = {name: getattr(inputs, name) for name in ("weights", "labels", "statistics", "cotangent")}
     per_token, hidden, teacher_hidden = jax.tree.map(function, (per_token, inputs.head.hidden, inputs.teacher.hidden))
-    heads = {"head": others.head._replace(hidden=hidden), "teacher": others.teacher._replace(hidden=teacher_hidden)}
-    return others._replace(**per_token, **heads)
+    head, teacher = others.head._replace(hidden=hidden), others.teacher._replace(hidden=teacher_hidden)
+    return others._replace(head=head, teacher=teacher, **per_token)
 
 
 def map_token_results(function: Callable[[Any], Any], results: Results) -> Results:

@@ -134,9 +134,9 @@ def label_gradients(
 ) -> jax.Array:
     """The gradient by each label's raw logit, ``[*tokens, k]``, with no cancellation when its probability nears 1."""
     log_probs = statistics.log_probs
-    beside = jax.tree.map(lambda x: x[..., None], (statistics, cotangent))
-    gain = _gain_apart_from_labels(*beside, log_probs)
-    gradients = jnp.zeros_like(log_probs) if cotangent.mean_log_prob is None else beside[1].mean_log_prob / classes
+    found, d_found = jax.tree.map(lambda x: x[..., None], (statistics, cotangent))
+    gain = _gain_apart_from_labels(found, d_found, log_probs)
+    gradients = jnp.zeros_like(log_probs) if cotangent.mean_log_prob is None else d_found.mean_log_prob / classes
     if (d := cotangent.log_probs) is not None:
         own = jnp.where(labels[..., :, None] == labels[..., None, :], d[..., None, :], 0).sum(-1)  # labels may repeat
         gain -= d.sum(-1, keepdims=True) - own

@@ -65,7 +65,9 @@ def matmul(
         tree = jax.tree.structure((extras, outputs))
 
         def body(a: Any, b: Any, extent: Any, *refs: Any) -> None:
-            _multiply(lambda tile: epilogue(tile, *tree.unflatten(refs)), a, b, extent, dtype, transposed, splits)
+            _multiply(
+                lambda tile: epilogue(tile, *jax.tree.unflatten(tree, refs)), a, b, extent, dtype, transposed, splits
+            )
 
         options = {"out_type": (), "num_threads": 3, "thread_name": "warpgroup"}
         kernel = mosaic.kernel(body, epilogue.__name__, mosaic.multiprocessors, approx_math=True, **options)

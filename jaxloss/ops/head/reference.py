@@ -57,7 +57,8 @@ def cross_entropy(
     columns, terms, own = lax.optimization_barrier((vocabulary.columns(labels), terms, own))
     gradients = formulas.logit_gradients(logits.astype(losses.dtype), shift, terms, options)
     gradients = jnp.where(vocabulary.one_hot(columns, logits)[..., 0, :], own, gradients)
-    return losses, *formulas.only_where(weights != 0, (found, gradients))
+    found, gradients = formulas.only_where(weights != 0, (found, gradients))
+    return losses, found, gradients
 
 
 def masked_statistics(found: Statistics, labels: jax.Array, weights: jax.Array) -> Statistics:

@@ -225,7 +225,8 @@ def _statistics_types(request: Request, routing: Routing) -> Statistics:
 
 def _tangent_of(function: Callable[[Any], Any], inputs: Any, tangents: Any) -> Any:
     """JAX's own derivative of `function`, where some `tangents` are ``None``."""
-    leaves, tree = jax.tree.flatten(inputs)
+    tree: Any = jax.tree.structure(inputs)
+    leaves = jax.tree.leaves(inputs)
     moving = {i: tangent for i, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
 
     def of_moving(moved: dict[int, jax.Array]) -> Any:
