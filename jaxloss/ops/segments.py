@@ -70,7 +70,6 @@ def following(x: jax.Array, fill: int, axes: Axes) -> jax.Array:
         in_dims=[_dims(x)],
         out_dims=[_dims(x)],
         manual={"length": axes},
-        opaque=False,
     )
     return shifted
 
@@ -100,7 +99,6 @@ def document_totals(weights: jax.Array, segment_ids: jax.Array, axes: Axes) -> t
         in_dims=[_dims(weights)] * 2,
         out_dims=[_dims(weights)] * 2,
         manual={"length": axes},
-        opaque=False,
     )
 
 
