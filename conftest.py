@@ -4,6 +4,8 @@ import os
 
 import jax
 
+import jaxloss  # noqa: F401  (or pytest, collecting doctests first, would import its subpackages twice)
+
 # The tests leave room on a GPU for each other and for the scripts that they start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -1,126 +1,247 @@
 """Matmul and convolution FLOPs of any function, from its jaxpr."""
 
+import functools
 import math
 import re
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax.interpreters import partial_eval
 
+from jaxloss.mfu.checks import as_count
+from jaxloss.mfu.matmuls import matmul_flops
+
 if TYPE_CHECKING:
     from jax.extend.core import Jaxpr, JaxprEqn
 
-# These run their sub-jaxpr exactly once.
+# These run their sub-jaxpr exactly once on each device.
 _CALLS = {
-    *("jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "remat_opt", "run_state"),
+    *("core_call", "eval_jaxpr", "checkpoint", "remat_opt", "run_state"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_partitioning", "linear_call"),
     *("composite", "compute_on", "xla_metadata_call", "cudnn_fusion"),
 }
-# Kernels, host callbacks, foreign calls, and matmuls that have no rule here: what they compute cannot be seen.
+# So do these, and their operands and results are exactly their sub-jaxpr's.
+_PLAIN_CALLS = {"jit", "closed_call", "remat2", "shard_map"}
+# Kernels, host callbacks, foreign calls, and matmuls that have no rule: what they compute cannot be seen.
 _OPAQUE = re.compile(r"call|core_map|mpmd_map|dot|matmul")
-# Opaque, but known to multiply no matrices. The second is the primitive of jaxloss's router losses.
-_FREE = {"debug_callback", "router_operation"}
+_PALLAS = {"pallas_call", "core_map", "mpmd_map"}
 
 
-def count_flops(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
+def count_flops(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    kernel_flops: Mapping[str, int | Callable[..., int]] | None = None,
+    **kwargs: Any,
+) -> int:
     """FLOPs of the matmuls and convolutions in `fn(*args, **kwargs)`, at two per multiply-add. Nothing is run.
 
-    It counts `fn` as written, on all devices together: a `scan` body once per iteration, a `shard_map` body once per
-    device, what `remat` recomputes again, and attention scores whether masked or not. Only in a `scan` body is work
-    left out that no result depends on.
+    It counts all devices together: a `scan` body once per iteration, a `shard_map` body once per device, and what
+    `remat` recomputes a second time. Attention scores count whether they are masked or not. Work that no result depends
+    on is left out, but a gradient is charged its whole forward pass even if the loss is dropped.
 
     Args:
         fn: any function that JAX can trace. For training FLOPs, pass its gradient.
-        *args, **kwargs: pytrees of arrays or `jax.ShapeDtypeStruct`s. Other leaves reach `fn` untraced.
+        *args: pytrees of arrays or `jax.ShapeDtypeStruct`s. Other leaves reach `fn` untraced.
+        kernel_flops: the FLOPs of one launch of each kernel, by the kernel's name. A figure is a number, or a function
+            that gets the kernel's operands, which have a `shape` and a `dtype`. A launch under `vmap` covers the whole
+            batch. A Pallas kernel that is not named here is charged its `cost_estimate`.
+        **kwargs: like `args`.
 
     Raises:
-        ValueError: naming each part whose FLOPs cannot be known from shapes: an opaque kernel or callback, a `while`
-            loop around a matmul, or a `cond` whose branches differ.
+        ValueError: naming each part whose FLOPs cannot be known from shapes: a kernel or callback with no figure, a
+            `while` loop around a matmul, or a `cond` whose branches differ.
 
-    >>> x, w = jax.ShapeDtypeStruct((8, 16), "float32"), jax.ShapeDtypeStruct((16, 4), "float32")
-    >>> count_flops(lambda x, w: x @ w, x, w)
-    1024
+    Examples:
+        >>> x, w = jax.ShapeDtypeStruct((8, 16), "float32"), jax.ShapeDtypeStruct((16, 4), "float32")
+        >>> count_flops(lambda x, w: x @ w, x, w)
+        1024
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape") and not isinstance(leaf, type)}
-
-    def call(traced: dict[int, Any]) -> None:
-        args, kwargs = jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
-        fn(*args, **kwargs)
-
-    counter = _Counter()
-    flops = counter.count(jax.make_jaxpr(call)(arrays).jaxpr)
+    if not isinstance(kernel_flops, Mapping | None):
+        raise TypeError(f"kernel_flops must map kernels' names to their FLOPs, got {type(kernel_flops).__name__}")
+    jaxpr, results_are_known = _trace(fn, args, kwargs)
+    counter = _Counter(kernel_flops or {})
+    flops = counter.count(jaxpr, _Scope(keeps_dead_code=not results_are_known))
     if counter.unknown:
         raise ValueError(
-            f"cannot count {'; '.join(counter.unknown)}. Count a version of the function in plain JAX operations, "
-            "with scan for its loops, or use compute_flops_per_token."
+            f"cannot count {'; '.join(counter.unknown)}. Give a kernel's FLOPs as kernel_flops={{name: flops}}, write "
+            "a loop with scan, or use compute_flops_per_token."
         )
+    if unused := sorted(set(kernel_flops or ()) - counter.kernels):
+        raise ValueError(f"kernel_flops names {unused}, but the kernels that fn runs are {sorted(counter.kernels)}")
     return flops
+
+
+def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple["Jaxpr", bool]:
+    """`fn`'s jaxpr, and whether its results are all of `fn`'s, which they are not if an object hides some."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape") and not isinstance(leaf, type)}
+    returned: list[Any] = []
+
+    def call(traced: dict[int, Any]) -> list[Any]:
+        args, kwargs = jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        returned.extend(jax.tree.leaves(fn(*args, **kwargs)))
+        given = set(map(id, traced.values()))
+        changed = [x for x in jax.tree.leaves((args, kwargs)) if id(x) not in given]  # as an NNX step does in place
+        return [x for x in returned + changed if isinstance(x, jax.core.Tracer)]
+
+    jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
+    return jaxpr, bool(jaxpr.outvars) and all(hasattr(x, "dtype") or isinstance(x, int | float | str) for x in returned)
+
+
+class _Scope(NamedTuple):
+    """What follows from the transformations that an equation was traced under."""
+
+    keeps_dead_code: bool  # under differentiation
+    mapped: bool = False
+
+    def of(self, eqn: "JaxprEqn") -> "_Scope":
+        names = str(eqn.source_info.name_stack)
+        # A custom_vmap rule has dealt with the batch already.
+        mapped = (self.mapped or "vmap(" in names) and eqn.primitive.name != "custom_vmap_call"
+        return _Scope(self.keeps_dead_code or "jvp(" in names, mapped)
 
 
 class _Counter:
     """Walks jaxprs, and keeps a list of what it could not count."""
 
-    def __init__(self) -> None:
+    def __init__(self, kernel_flops: Mapping[str, Any]) -> None:
         self.unknown: dict[str, None] = {}
-        self._counts: dict[Jaxpr, int] = {}  # The layers of a model often share one jaxpr.
+        self.kernels: set[str] = set()
+        self._kernel_flops = kernel_flops
         self._jax_primitives = _jax_primitives()
+        self._walk = functools.cache(self._walk_backwards)  # The layers of a model often share one jaxpr.
 
-    def count(self, jaxpr: "Jaxpr") -> int:
-        if jaxpr not in self._counts:
-            self._counts[jaxpr] = sum(map(self._equation, jaxpr.eqns))
-        return self._counts[jaxpr]
+    def count(self, jaxpr: "Jaxpr", scope: _Scope) -> int:
+        return self._walk(jaxpr, (True,) * len(jaxpr.outvars), scope)[0]
 
-    def _equation(self, eqn: "JaxprEqn") -> int:
-        from jax.extend.core import jaxprs_in_params  # Importing jax does not import jax.extend.
+    def _walk_backwards(self, jaxpr: "Jaxpr", used: tuple[bool, ...], outer: _Scope) -> tuple[int, list[bool]]:
+        """The FLOPs that the `used` results need, and which operands they need.
 
+        JAX's own removal of dead code would not do: under `jax.grad` it drops the loss, and the last matmul with it.
+        """
+        flops, live = 0, {id(var) for var, is_used in zip(jaxpr.outvars, used, strict=True) if is_used}
+        for eqn in reversed(jaxpr.eqns):
+            scope = outer.of(eqn)
+            needed = tuple(scope.keeps_dead_code or id(var) in live for var in eqn.outvars)
+            if not any(needed) and not _has_side_effects(eqn):
+                continue
+            if eqn.primitive.name in _PLAIN_CALLS:
+                (body,) = _bodies(eqn)
+                inner, is_read = self._walk(body, needed, scope)
+                flops += _devices(eqn) * inner
+                live.update(id(var) for var, read in zip(eqn.invars, is_read, strict=True) if read)
+                continue
+            for part in [eqn] if all(needed) else _narrowed(eqn, needed, jaxpr):
+                flops += self._equation(part, scope)
+                live.update(map(id, part.invars))
+        return flops, [id(var) in live for var in jaxpr.invars]
+
+    def _equation(self, eqn: "JaxprEqn", scope: _Scope) -> int:
         name, params = eqn.primitive.name, eqn.params
-        if name in _MULTIPLY_ADDS and not _is_paged_attention(eqn):
-            return 2 * _MULTIPLY_ADDS[name](eqn, *_shapes(eqn.invars))
+        if (flops := matmul_flops(eqn)) is not None:
+            return flops
         if name == "jaxloss_op":  # jaxloss's own operations say what they cost.
-            return params["call"].flops(*(variable.aval for variable in eqn.invars))
-        if name in _FREE:
+            return params["call"].flops(*(var.aval for var in eqn.invars))
+        if name == "debug_callback":  # opaque, but no result depends on it
             return 0
         if name == "cond":
-            return self._cond(eqn)
+            return self._cond(eqn, scope)
         if name == "scan":
-            return params["length"] * self.count(_without_dead_code(params["jaxpr"].jaxpr))
+            (body,) = _bodies(eqn)
+            return params["length"] * self.count(partial_eval.dce_jaxpr(body, [True] * len(body.outvars))[0], scope)
+        if name == "call_hi_primitive":
+            return self.count(_expanded(eqn), scope)
         if name not in _CALLS and (_OPAQUE.search(name) or eqn.primitive not in self._jax_primitives):
-            return self._report(eqn, f"the opaque operation {name}")
-        inner = sum(map(self.count, jaxprs_in_params(params)))
-        if name == "shard_map":
-            return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"]) * inner
+            return self._kernel(eqn, scope)
+        inner = sum(self.count(body, scope) for body in _bodies(eqn))
         if name in _CALLS or not inner:
             return inner
         return self._report(eqn, f"a {name} that runs its {inner:,} FLOPs an unknown number of times")
 
-    def _cond(self, eqn: "JaxprEqn") -> int:
-        branches, platforms = eqn.params["branches"], eqn.params.get("branches_platforms") or ()
+    def _cond(self, eqn: "JaxprEqn", scope: _Scope) -> int:
+        branches, platforms = _bodies(eqn), eqn.params.get("branches_platforms") or ()
         if None in platforms:
             # lax.platform_dependent computes one thing in several ways, and its default is the portable one.
             branches = [branches[platforms.index(None)]]
-        counts = {self.count(getattr(branch, "jaxpr", branch)) for branch in branches}
+        counts = {self.count(branch, scope) for branch in branches}
         if len(counts) > 1:
             return self._report(eqn, f"a cond whose branches take {min(counts):,} to {max(counts):,} FLOPs")
         return counts.pop()
 
+    def _kernel(self, eqn: "JaxprEqn", scope: _Scope) -> int:
+        name, operands = _kernel_name(eqn), [var.aval for var in eqn.invars]
+        self.kernels.add(name)
+        if name in self._kernel_flops:
+            figure = self._kernel_flops[name]
+            return as_count(f"kernel_flops[{name!r}]", figure(*operands) if callable(figure) else figure, minimum=0)
+        # vmap scales the estimate of a pallas_call, but not that of a pl.kernel.
+        is_stale = scope.mapped and eqn.primitive.name != "pallas_call"
+        if eqn.primitive.name in _PALLAS and (estimate := eqn.params.get("cost_estimate")) and not is_stale:
+            return int(estimate.flops)
+        called = "" if name == eqn.primitive.name else f" named {name!r}"
+        shapes = ", ".join(str(getattr(operand, "shape", "?")) for operand in operands)
+        return self._report(eqn, f"the opaque operation {eqn.primitive.name}{called} on [{shapes}]")
+
     def _report(self, eqn: "JaxprEqn", what: str) -> int:
         from jax.extend.source_info_util import summarize
 
-        self.unknown[f"{what} at {summarize(eqn.source_info)}"] = None
+        place = summarize(eqn.source_info)
+        self.unknown[f"{what} at {place}" if place else what] = None
         return 0
 
 
-def _without_dead_code(body: "Jaxpr") -> "Jaxpr":
-    """A loop that only counts labels, as `jaxloss.value_and_grad`'s first does, traces a model that never runs.
+def _bodies(eqn: "JaxprEqn") -> list["Jaxpr"]:
+    from jax.extend.core import jaxprs_in_params  # Importing jax does not import jax.extend.
 
-    Outside loops dead code stays, so that `jax.grad` is charged its whole forward pass although it drops the loss.
-    """
-    return partial_eval.dce_jaxpr(body, [True] * len(body.outvars))[0]
+    return list(jaxprs_in_params(eqn.params))
+
+
+def _devices(eqn: "JaxprEqn") -> int:
+    if eqn.primitive.name != "shard_map":
+        return 1
+    return math.prod(eqn.params["mesh"].shape[axis] for axis in eqn.params["newly_manual_axes"])
+
+
+def _has_side_effects(eqn: "JaxprEqn") -> bool:
+    """JAX also records the use of a mesh axis as an effect, which does not keep an equation alive."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def _narrowed(eqn: "JaxprEqn", needed: tuple[bool, ...], parent: "Jaxpr") -> list["JaxprEqn"]:
+    """What is left of `eqn` once JAX has removed the results that are not `needed`."""
+    from jax.extend.core import Var
+
+    if _has_side_effects(eqn):
+        return [eqn]
+    operands = list(dict.fromkeys(var for var in eqn.invars if isinstance(var, Var)))
+    results = [var for var, is_needed in zip(eqn.outvars, needed, strict=True) if is_needed]
+    alone = parent.replace(
+        constvars=[],
+        invars=operands,
+        outvars=results,
+        eqns=[eqn],
+        effects=eqn.effects,
+        debug_info=parent.debug_info.with_unknown_names(),
+    )
+    return partial_eval.dce_jaxpr(alone, [True] * len(results))[0].eqns
+
+
+def _expanded(eqn: "JaxprEqn") -> "Jaxpr":
+    """The ordinary operations that a high-level primitive, such as `searchsorted` from JAX 0.12 on, stands for."""
+    with eqn.ctx.manager:
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)  # type: ignore[attr-defined]
+        return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars)).jaxpr
+
+
+def _kernel_name(eqn: "JaxprEqn") -> str:
+    if eqn.primitive.name in _PALLAS:
+        return eqn.params.get("name") or _bodies(eqn)[0].debug_info.func_name
+    return eqn.params["target_name"] if eqn.primitive.name == "ffi_call" else eqn.primitive.name
 
 
 def _jax_primitives() -> set[Any]:
@@ -129,60 +250,3 @@ def _jax_primitives() -> set[Any]:
 
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src.")]
     return {value for module in modules for value in vars(module).values() if issubclass(type(value), Primitive)}
-
-
-_Shape = tuple[int, ...]
-
-
-def _shapes(variables: Any) -> list[_Shape]:
-    return [variable.aval.shape for variable in variables]
-
-
-def _contraction(lhs: _Shape, rhs: _Shape, dimension_numbers: Any, groups: Any = ()) -> int:
-    (_, contracted), (_, batch) = dimension_numbers
-    return math.prod(lhs) * math.prod(n for axis, n in enumerate(rhs) if axis not in (*contracted, *batch, *groups))
-
-
-def _dot(eqn: "JaxprEqn", lhs: _Shape, rhs: _Shape, *_: _Shape) -> int:
-    return _contraction(lhs, rhs, eqn.params["dimension_numbers"])
-
-
-def _ragged_dot(eqn: "JaxprEqn", lhs: _Shape, rhs: _Shape, *_: _Shape) -> int:
-    """Each row meets the matrix of one group only."""
-    numbers = eqn.params["ragged_dot_dimension_numbers"]
-    return _contraction(lhs, rhs, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
-
-
-def _convolution(eqn: "JaxprEqn", lhs: _Shape, rhs: _Shape) -> int:
-    """Along each spatial axis, the two smallest of the input, kernel and output sizes multiply.
-
-    That is kernel × output for a usual convolution and kernel × input for a transposed one. Gradients only permute the
-    three sizes, so each costs what the forward pass did, and the zeros that dilate their operands are not charged.
-    """
-    shapes = lhs, rhs, *_shapes(eqn.outvars)
-    specs = zip(shapes, eqn.params["dimension_numbers"], strict=True)
-    (_, _, *inputs), (_, in_features, *kernel), (batch, out_features, *outputs) = (
-        [shape[axis] for axis in spec] for shape, spec in specs
-    )
-    taps = math.prod(math.prod(sorted(sizes)[:2]) for sizes in zip(inputs, kernel, outputs, strict=True))
-    return batch * in_features * out_features * taps
-
-
-def _is_paged_attention(eqn: "JaxprEqn") -> bool:
-    """With a page table, its ninth operand, the shape of cuDNN's keys does not give their number."""
-    return eqn.primitive.name.startswith("dot_product_attention") and math.prod(_shapes(eqn.invars)[8]) > 0
-
-
-def _cudnn_attention(eqn: "JaxprEqn", query: _Shape, key: _Shape, value: _Shape, *_: _Shape) -> int:
-    keys = key[2 if eqn.params["layout"] else 1]  # Layout 0 is BTNH and 1 is BNTH.
-    return math.prod(query[:-1]) * keys * (query[-1] + value[-1])
-
-
-_MULTIPLY_ADDS: dict[str, Callable[..., int]] = {
-    "dot_general": _dot,
-    "scaled_dot": _dot,
-    "ragged_dot_general": _ragged_dot,
-    "conv_general_dilated": _convolution,
-    "dot_product_attention_fwd_wrapper": _cudnn_attention,
-    "dot_product_attention_bwd_wrapper": lambda *args: 2 * _cudnn_attention(*args),
-}

@@ -1,4 +1,5 @@
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +7,10 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec as P
+from support import make_mesh, sharded
 
 import jaxloss
 from jaxloss.mfu import count_flops
@@ -56,8 +59,21 @@ def repeat(times, fn):
     return lambda x: lax.scan(lambda x, _: (fn(x), None), x, length=times)[0]
 
 
-def kernel(x):
-    return pl.pallas_call(lambda x_ref, out_ref: None, out_shape=X, interpret=True)(x)
+def body(x_ref, out_ref):
+    pass
+
+
+def kernel(x, **options):
+    return pl.pallas_call(body, out_shape=X, interpret=True, **options)(x)
+
+
+ESTIMATE = pl.CostEstimate(flops=SQUARE, transcendentals=5, bytes_accessed=7)
+estimated = functools.partial(kernel, cost_estimate=ESTIMATE)
+
+
+def with_dead_scan(x):
+    """Only the first of the scan's carries is used, as when NNX threads a model's state through its layers."""
+    return lax.scan(lambda carry, _: ((-carry[0], square(carry[1])), None), (x, square(x)), length=3)[0][0]
 
 
 def foreign(x):
@@ -84,6 +100,19 @@ SQUARES = {
     "platform_dependent": (lambda x: lax.platform_dependent(x, cuda=kernel, default=square), 1),
     "while without matmuls": (lambda x: lax.while_loop(lambda x: x[0, 0] < 9, jnp.exp, square(x)), 1),
     "debug callback": (lambda x: jax.debug.callback(print, square(x)), 1),
+    "a kernel's estimate": (repeat(2, estimated), 2),
+    "a kernel's estimate under vmap": (lambda x: jax.vmap(jax.jit(estimated))(jnp.stack([x] * 3)), 3),
+    "jit of grad": (jax.jit(jax.grad(summed(jax.jit(square)))), 3),
+    "dead matmul": (lambda x: (square(x), square(-x))[0], 1),
+    "dead across jits": (lambda x: jax.jit(lambda a, b: (-a, square(b)))(x, jax.jit(square)(x))[0], 0),
+    "results hidden in an object": (lambda x: (-x, types.SimpleNamespace(y=square(x))), 1),
+    "no results": (lambda x: [].append(square(x)), 1),
+    "dead carry": (with_dead_scan, 0),
+    "dead kernel": (lambda x: (square(x), kernel(x))[0], 1),
+    "searchsorted": (lambda x: jnp.searchsorted(square(x)[0], x[0]), 1),
+    "nonzero": (lambda x: jnp.nonzero(square(x), size=3), 1),
+    "interp": (lambda x: jax.vmap(jnp.interp)(square(x), x, x), 1),
+    "choice": (lambda x: jax.random.choice(jax.random.key(0), 8, (3,), p=square(x)[0]), 1),
     "no matmuls": (lambda x: jnp.sort(x) + jax.random.normal(jax.random.key(0), x.shape), 0),
 }
 
@@ -99,8 +128,8 @@ def test_through_transformations(name):
 @pytest.mark.parametrize("axes", [("a", "b"), ("a",)])
 def test_shard_map_counts_all_devices(axes):
     mesh = jax.make_mesh((4, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2, devices=jax.devices("cpu"))
-    sharded = jax.shard_map(jnp.matmul, mesh=mesh, in_specs=(P(axes), P()), out_specs=P(axes), axis_names=set(axes))
-    assert count_flops(sharded, X, X) == SQUARE
+    split = jax.shard_map(jnp.matmul, mesh=mesh, in_specs=(P(axes), P()), out_specs=P(axes), axis_names=set(axes))
+    assert count_flops(split, X, X) == SQUARE
 
 
 def test_frozen_weights_get_no_gradient():
@@ -154,7 +183,7 @@ def test_attention(implementation, monkeypatch):
     [
         (lambda x: lax.while_loop(lambda x: x[0, 0] < 9, square, x), "a while that runs its 1,024 FLOPs an unknown"),
         (lambda x: lax.cond(x[0, 0] > 0, square, jnp.exp, x), "a cond whose branches take 0 to 1,024"),
-        (repeat(2, jax.jit(kernel)), "opaque operation pallas_call"),
+        (repeat(2, jax.jit(kernel)), r"opaque operation pallas_call named 'body' on \[\(8, 8\)\]"),
         (lambda x: jax.pure_callback(square, X, x), "opaque operation pure_callback"),
         (lambda x: jax.ffi.ffi_call("gemm", X)(x), "opaque operation ffi_call"),
         (foreign, "opaque operation gemm"),
@@ -163,6 +192,84 @@ def test_attention(implementation, monkeypatch):
 def test_what_cannot_be_counted_is_reported(fn, message):
     with pytest.raises(ValueError, match=rf"{message}.* at .*test_counter.py:\d+"):
         count_flops(fn, X)
+
+
+def test_scaled_matmul():
+    operands = shape(3, 128, 64, dtype=jnp.float8_e4m3fn), shape(3, 256, 64, dtype=jnp.float8_e4m3fn)
+    scales = shape(3, 128, 2, dtype=jnp.float8_e8m0fnu), shape(3, 256, 2, dtype=jnp.float8_e8m0fnu)
+    assert count_flops(jax.nn.scaled_matmul, *operands, *scales) == 2 * 3 * 128 * 256 * 64
+
+
+def test_searching_and_dead_collectives_inside_shard_map():
+    def local(x):
+        lax.psum(square(x), "a")
+        return jnp.searchsorted(square(x)[0], x[0])
+
+    assert count_flops(sharded(local, make_mesh(a=2), P("a"), P("a")), shape(16, 8)) == 2 * SQUARE
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (kernel, "body"),
+        (functools.partial(kernel, name="gemm"), "gemm"),
+        (estimated, "body"),
+        (lambda x: jax.ffi.ffi_call("gemm", X)(x), "gemm"),
+        (lambda x: jax.pure_callback(square, X, x), "pure_callback"),
+        (foreign, "gemm"),
+    ],
+)
+def test_the_callers_figure_for_a_kernel(fn, name):
+    assert count_flops(repeat(3, fn), X, kernel_flops={name: 100}) == 300
+    assert count_flops(fn, X, kernel_flops={name: lambda x: x.size}) == 64
+
+
+def test_an_estimate_that_vmap_has_not_scaled_is_refused():
+    launch = pl.kernel(body, out_type=X, mesh=plgpu.Mesh(grid=(1,), grid_names=("x",)), cost_estimate=ESTIMATE)
+    assert count_flops(launch, X) == SQUARE
+    with pytest.raises(ValueError, match="named 'body'"):  # JAX 0.10 maps such a kernel over one row only.
+        count_flops(jax.vmap(jax.jit(launch)), shape(1, 8, 8))
+
+
+def test_grouped_matmuls_from_jaxs_own_kernel():
+    from jax.experimental.pallas.ops.tpu import megablox
+
+    args = shape(256, 128), shape(2, 128, 384), shape(2, dtype=jnp.int32)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        assert count_flops(jax.grad(summed(megablox.gmm), (0, 1)), *args) == 3 * 2 * 256 * 128 * 384
+
+
+def test_bad_figures():
+    for error, message, figures in [
+        (ValueError, r"names \['boddy'\], but the kernels that fn runs are \['body'\]", {"boddy": 1}),
+        (ValueError, r"kernel_flops\['body'\] must be an integer", {"body": -1}),
+        (TypeError, r"kernel_flops\['body'\] must be one number", {"body": lambda x: None}),
+        (TypeError, "kernel_flops must map", 100),
+    ]:
+        with pytest.raises(error, match=message):
+            count_flops(estimated, X, kernel_flops=figures)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("wrap", [lambda step: step, jax.jit])
+def test_nnx_scan_with_remat_takes_four_passes(microbatches, wrap):
+    from flax import nnx
+
+    def loss_fn(layers, x):
+        apply = nnx.remat(lambda x, layer: jnp.tanh(layer(x)))
+        return jaxloss.masked_mean(nnx.scan(apply, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, layers))
+
+    layers = nnx.vmap(lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
+    assert count_flops(wrap(jaxloss.value_and_grad(loss_fn, microbatches=microbatches)), layers, X) == 4 * 3 * SQUARE
+
+
+def test_what_an_nnx_step_changes_in_place_is_a_result():
+    from flax import nnx
+
+    def step(layer):
+        layer.kernel[...] = square(layer.kernel[...])
+
+    assert count_flops(step, nnx.Linear(8, 8, rngs=nnx.Rngs(0))) == SQUARE
 
 
 def test_other_arguments_stay_static():
@@ -193,3 +300,16 @@ def test_a_jaxloss_step_is_charged_its_first_sweep_only_when_that_runs_the_model
 
     step = jaxloss.value_and_grad(loss_fn, microbatches=microbatches)
     assert count_flops(step, X, {"x": X, "labels": shape(8, dtype=jnp.int32)}) == passes * SQUARE
+
+
+@pytest.mark.parametrize("microbatches", [1, 4])
+def test_a_fused_head_is_charged_three_matmuls_of_every_token(microbatches):
+    def loss_fn(params, batch):
+        return jaxloss.linear_cross_entropy(batch["x"] @ params["layer"], params["head"], batch["labels"])
+
+    params, batch = {"layer": X, "head": shape(8, 50)}, {"x": X, "labels": shape(8, dtype=jnp.int32)}
+    head = 2 * 8 * 8 * 50
+    assert count_flops(loss_fn, params, batch) == SQUARE + head
+    assert (
+        count_flops(jaxloss.value_and_grad(loss_fn, microbatches=microbatches), params, batch) == 2 * SQUARE + 3 * head
+    )
