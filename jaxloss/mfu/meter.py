@@ -5,10 +5,12 @@ import contextlib
 import dataclasses
 import functools
 import math
+import operator
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -22,11 +24,16 @@ class Throughput:
     """A reading of a `ThroughputMeter`. Its rates are NaN until a step has been timed.
 
     Attributes:
-        steps, tokens, real_tokens: exact totals over every step. `tokens` includes padding.
-        timed_steps, seconds: the steps that the rates come from, and how long they took.
-        tokens_per_second, real_tokens_per_second: with padding, and without.
-        flops_per_second: model FLOP/s of all devices together. `None` without `flops_per_token`.
-        mfu, real_mfu: in percent, with padding and without. `None` where the FLOPs or the peak are unknown.
+        steps: the number of steps so far.
+        tokens: the exact total over those steps, padding included.
+        real_tokens: the same without padding.
+        timed_steps: the number of steps that the rates come from.
+        seconds: how long those steps took.
+        tokens_per_second: padding included.
+        real_tokens_per_second: the same without padding.
+        flops_per_second: model FLOP/s of all devices together. `None` if a timed step's FLOPs are unknown.
+        mfu: in percent. `None` if the FLOPs or the device's peak are unknown.
+        real_mfu: the same, charging `flops_per_token` for real tokens only. A step's own `flops` count in full.
     """
 
     steps: int
@@ -41,39 +48,40 @@ class Throughput:
     real_mfu: float | None
 
 
-@dataclasses.dataclass
-class _Tally:
+class _Tally(NamedTuple):
     steps: int = 0
     tokens: int = 0
     real_tokens: int = 0
     seconds: float = 0.0
+    flops: float = 0.0  # NaN once a step's are unknown
+    real_flops: float = 0.0
 
-    def add(self, tokens: int, real_tokens: int, seconds: float) -> None:
-        self.steps += 1
-        self.tokens += tokens
-        self.real_tokens += real_tokens
-        self.seconds += seconds
+    def plus(self, other: "_Tally") -> "_Tally":
+        return _Tally(*map(operator.add, self, other))
 
 
 class ThroughputMeter:
     """Measures a training loop without making it wait for the devices.
 
-    A step lasts from the moment the previous result was ready until its own is; a background thread watches for both.
-    The first step, and any during which JAX compiled, count in the totals but not in the rates.
+    A step lasts from the moment the previous result was ready until its own is. A background thread watches for both.
+    The first step counts in the totals but not in the rates, and so does any step for which the loop's thread compiled.
+    Any thread may call `read`.
 
     Args:
-        flops_per_token: as from `compute_flops_per_token`. Without it, only tokens are measured.
-        world_size: devices that the steps run on; `jax.device_count()` by default.
+        flops_per_token: as from `compute_flops_per_token`. Leave it out to measure only tokens, or to give each step's
+            FLOPs to `update`.
+        world_size: the number of devices that the steps run on; `jax.device_count()` by default.
         peak_flops_per_device: in FLOP/s; by default this device's in bfloat16, if it is known.
 
-    >>> import jax.numpy as jnp
-    >>> step, batch = jax.jit(jnp.mean), jnp.ones((4, 128))
-    >>> meter = ThroughputMeter(flops_per_token=1e6)
-    >>> for _ in range(10):
-    ...     meter.update(step(batch), tokens=batch.size, real_tokens=400)
-    >>> reading = meter.read()
-    >>> reading.tokens, reading.real_tokens, reading.timed_steps
-    (5120, 4000, 9)
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> step, batch = jax.jit(jnp.mean), jnp.ones((4, 128))
+        >>> meter = ThroughputMeter(flops_per_token=1e6)
+        >>> for _ in range(10):
+        ...     meter.update(step(batch), tokens=batch.size, real_tokens=400)
+        >>> reading = meter.read()
+        >>> reading.tokens, reading.real_tokens, reading.timed_steps
+        (5120, 4000, 9)
     """
 
     def __init__(
@@ -83,7 +91,7 @@ class ThroughputMeter:
         world_size: int | None = None,
         peak_flops_per_device: float | None = None,
     ) -> None:
-        self._flops_per_token = None if flops_per_token is None else as_amount("flops_per_token", flops_per_token)
+        self._flops_per_token = math.nan if flops_per_token is None else as_amount("flops_per_token", flops_per_token)
         self._world_size = jax.device_count() if world_size is None else as_count("world_size", world_size)
         self._peak = None
         if peak_flops_per_device is not None:
@@ -93,54 +101,65 @@ class ThroughputMeter:
                 self._peak = peak_flops()
 
         self._watcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ThroughputMeter")
-        self._pending: collections.deque[Future[None]] = collections.deque()
+        self._newest: Future[None] | None = None  # The watcher takes steps in order.
+        self._errors: collections.deque[Exception] = collections.deque()
+        self._lock = threading.Lock()  # guards the next three, and is never held while waiting for a device
         self._all, self._timed = _Tally(), _Tally()
         self._last_ready = time.perf_counter()
         self._compilations = _compilations()
-        self._compilations_seen = self._compilations.count
+        self._compilations_seen = _PerThread()
 
-    def update(self, result: Any, /, *, tokens: Any, real_tokens: Any = None) -> None:
-        """Records one step and returns at once.
+    def update(self, result: Any, /, *, tokens: Any, real_tokens: Any = None, flops: Any = None) -> None:
+        """Records one step and returns at once. Each number may be a scalar that is still being computed.
 
         Args:
             result: an output of the step that is not donated to the next one, such as its loss.
-            tokens: positions in the global batch, padding included.
-            real_tokens: those that are not padding; all by default. Either count may be a scalar still being computed.
+            tokens: the number of positions in the global batch, padding included.
+            real_tokens: the number that are not padding; all by default.
+            flops: the FLOPs of this step on all devices together, as from `batch_flops`. By default they are
+                `flops_per_token` for each token.
         """
         leaves = jax.tree.leaves(result)
         if not leaves or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             raise TypeError(f"result must be an output of the step, such as its loss, outside jit; got {result!r}")
-        counts = tokens, tokens if real_tokens is None else real_tokens
-        if not any(isinstance(count, jax.Array) for count in counts):
-            _check_counts(*counts)
-        compiled = self._compilations.count != self._compilations_seen
-        self._compilations_seen = self._compilations.count
-        self._pending.append(self._watcher.submit(self._watch, leaves, counts, compiled))
-        while self._pending and self._pending[0].done():
-            self._pending.popleft().result()
+        figures = tokens, tokens if real_tokens is None else real_tokens, flops
+        if not any(isinstance(figure, jax.Array) for figure in figures):
+            self._step(*figures)
+        compiled = self._compilations.count != self._compilations_seen.count
+        self._compilations_seen.count = self._compilations.count
+        self._newest = self._watcher.submit(self._watch, leaves, figures, compiled)
+        self._raise_errors()
 
     def read(self) -> Throughput:
         """Waits for the steps recorded so far, and returns their totals and rates."""
         self._wait()
-        timed = self._timed
-        rate, real_rate = (n / timed.seconds if timed.steps else math.nan for n in (timed.tokens, timed.real_tokens))
+        with self._lock:
+            total, timed = self._all, self._timed
+
+        def rate(amount: float) -> float:
+            return amount / timed.seconds if timed.steps else math.nan
+
+        has_flops = not math.isnan(
+            timed.flops if timed.steps else total.flops if total.steps else self._flops_per_token
+        )
         return Throughput(
-            steps=self._all.steps,
-            tokens=self._all.tokens,
-            real_tokens=self._all.real_tokens,
+            steps=total.steps,
+            tokens=total.tokens,
+            real_tokens=total.real_tokens,
             timed_steps=timed.steps,
             seconds=timed.seconds,
-            tokens_per_second=rate,
-            real_tokens_per_second=real_rate,
-            flops_per_second=None if self._flops_per_token is None else self._flops_per_token * rate,
-            mfu=self._mfu(rate),
-            real_mfu=self._mfu(real_rate),
+            tokens_per_second=rate(timed.tokens),
+            real_tokens_per_second=rate(timed.real_tokens),
+            flops_per_second=rate(timed.flops) if has_flops else None,
+            mfu=self._mfu(rate(timed.flops)) if has_flops else None,
+            real_mfu=self._mfu(rate(timed.real_flops)) if has_flops else None,
         )
 
     def reset_rates(self) -> None:
         """Makes the rates cover only the steps from here on. The totals go on."""
         self._wait()
-        self._timed = _Tally()
+        with self._lock:
+            self._timed = _Tally()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -150,47 +169,69 @@ class ThroughputMeter:
         try:
             yield
         finally:
-            self._last_ready += time.perf_counter() - start
-            self._compilations_seen += self._compilations.count - compilations
+            with self._lock:
+                self._last_ready += time.perf_counter() - start
+            self._compilations_seen.count += self._compilations.count - compilations
 
-    def _watch(self, leaves: list[Any], counts: tuple[Any, Any], compiled: bool) -> None:
-        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in (*leaves, *counts)):
-            raise ValueError("an array given to update was donated or deleted: pass the step's loss as result")
-        jax.block_until_ready(leaves)
-        start, self._last_ready = self._last_ready, time.perf_counter()
-        step = *_check_counts(*counts), self._last_ready - start
-        if self._all.steps and not compiled:
-            self._timed.add(*step)
-        self._all.add(*step)
+    def _step(self, tokens: Any, real_tokens: Any, flops: Any) -> _Tally:
+        tokens, real_tokens = as_count("tokens", tokens, minimum=0), as_count("real_tokens", real_tokens, minimum=0)
+        if real_tokens > tokens:
+            raise ValueError(f"real_tokens={real_tokens} exceeds tokens={tokens}: count both over the global batch")
+        if flops is None:
+            flops, real_flops = self._flops_per_token * tokens, self._flops_per_token * real_tokens
+        else:
+            flops = real_flops = as_amount("flops", flops, allow_zero=True)
+        return _Tally(1, tokens, real_tokens, flops=flops, real_flops=real_flops)
+
+    def _watch(self, leaves: list[Any], figures: tuple[Any, Any, Any], compiled: bool) -> None:
+        try:
+            if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in (*leaves, *figures)):
+                raise ValueError("an array given to update was donated or deleted: pass the step's loss as result")
+            jax.block_until_ready(leaves)
+            with self._lock:
+                start, self._last_ready = self._last_ready, time.perf_counter()
+                seconds = self._last_ready - start
+            step = self._step(*figures)._replace(seconds=seconds)
+        except Exception as error:
+            self._errors.append(error)
+            return
+        with self._lock:
+            if self._all.steps and not compiled:
+                self._timed = self._timed.plus(step)
+            self._all = self._all.plus(step)
 
     def _wait(self) -> None:
-        while self._pending:
-            self._pending.popleft().result()
+        if self._newest is not None:
+            self._newest.result()
+        self._raise_errors()
 
-    def _mfu(self, rate: float) -> float | None:
-        if self._flops_per_token is None or self._peak is None:
+    def _raise_errors(self) -> None:
+        with self._lock:
+            if self._errors:
+                raise self._errors.popleft()
+
+    def _mfu(self, flops_per_second: float) -> float | None:
+        if self._peak is None:
             return None
-        return rate if math.isnan(rate) else compute_mfu(self._flops_per_token, rate, self._world_size, self._peak)
+        if math.isnan(flops_per_second):
+            return math.nan
+        return compute_mfu(1, flops_per_second, self._world_size, self._peak)
 
 
-def _check_counts(tokens: Any, real_tokens: Any) -> tuple[int, int]:
-    tokens, real_tokens = as_count("tokens", tokens, minimum=0), as_count("real_tokens", real_tokens, minimum=0)
-    if real_tokens > tokens:
-        raise ValueError(f"real_tokens={real_tokens} exceeds tokens={tokens}: count both over the global batch")
-    return tokens, real_tokens
-
-
-class _Compilations:
-    """How many programs XLA has compiled, or loaded from its cache, since the first meter was made."""
-
+class _PerThread(threading.local):
     count = 0
-
-    def __call__(self, event: str, duration_secs: float, **_: Any) -> None:
-        self.count += event == "/jax/core/compile/backend_compile_duration"
 
 
 @functools.cache
-def _compilations() -> _Compilations:
-    listener = _Compilations()
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    return listener
+def _compilations() -> _PerThread:
+    """How many programs each thread has compiled, or loaded from the cache, since the first meter was made.
+
+    Another thread's, such as a data loader's, do not hold up the loop's steps.
+    """
+    compilations = _PerThread()
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        compilations.count += event == "/jax/core/compile/backend_compile_duration"
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return compilations

@@ -1,7 +1,9 @@
 import math
+import sys
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +60,62 @@ def test_a_later_compilation_is_left_out(clock):
     assert (reading.tokens, reading.timed_steps, reading.tokens_per_second) == (40, 2, 10)
 
 
+def test_another_threads_compilations_leave_steps_timed(clock):
+    meter = ThroughputMeter()
+    with ThreadPoolExecutor(1) as loader:
+        for _ in range(4):
+            loader.submit(compile_something).result()
+            meter.update(Step(clock, 1), tokens=10)
+    assert (meter.read().timed_steps, meter.read().tokens_per_second) == (3, 10)
+
+
+def test_other_threads_read_whole_steps(clock):
+    meter, done, interval = ThroughputMeter(), threading.Event(), sys.getswitchinterval()
+
+    def log():
+        while not done.is_set():
+            reading = meter.read()
+            assert reading.tokens == 10 * reading.steps
+            assert reading.timed_steps == reading.seconds == max(reading.steps - 1, 0)
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            loggers = [pool.submit(log) for _ in range(2)]
+            try:
+                for _ in range(2000):
+                    meter.update(Step(clock, 1), tokens=10)
+            finally:
+                done.set()
+    finally:
+        sys.setswitchinterval(interval)
+    assert [logger.exception() for logger in loggers] == [None, None]
+    assert meter.read().steps == 2000
+
+
+def test_each_steps_own_flops(clock):
+    on_device = jnp.float32(3e18)
+    meter = ThroughputMeter(world_size=2, peak_flops_per_device=1e18)
+    for seconds, flops in (60, 9e18), (1, 10**18), (3, on_device):
+        meter.update(Step(clock, seconds), tokens=10, real_tokens=5, flops=flops)
+    reading = meter.read()
+    assert (reading.flops_per_second, reading.mfu, reading.real_mfu) == pytest.approx((1e18, 50, 50))
+    meter.update(Step(clock, 1), tokens=10)
+    assert meter.read().mfu is meter.read().flops_per_second is None
+
+
+def test_a_steps_flops_replace_those_per_token(clock):
+    meter = ThroughputMeter(10, world_size=1, peak_flops_per_device=1000)
+    for flops in None, None, 300:
+        meter.update(Step(clock, 1), tokens=10, real_tokens=5, flops=flops)
+    assert (meter.read().mfu, meter.read().real_mfu) == (20, 17.5)
+
+
+def test_a_card_without_bfloat16_has_no_default_peak(monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(device_kind="Tesla T4")])
+    assert ThroughputMeter(1e6).read().mfu is None
+
+
 def test_pauses_and_resets(clock):
     meter = ThroughputMeter()
     for _ in range(3):
@@ -110,6 +168,11 @@ def test_misuse():
         meter.update(loss, tokens=4, real_tokens=5)
     with pytest.raises(TypeError, match=r"real_tokens must be one number, got an array of shape \(2, 2\)"):
         meter.update(loss, tokens=4, real_tokens=jnp.ones((2, 2)))
+        meter.read()
+    with pytest.raises(ValueError, match="flops must be zero or more"):
+        meter.update(loss, tokens=4, flops=-1)
+    with pytest.raises(ValueError, match="flops must be finite"):
+        meter.update(loss, tokens=4, flops=jnp.float32("nan"))
         meter.read()
     loss.delete()
     with pytest.raises(ValueError, match="donated"):

@@ -1,4 +1,5 @@
 import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,26 @@ H100 = "NVIDIA H100 80GB HBM3"
         "NVIDIA L4": 121,
         "NVIDIA L40S": 362,
         "AMD Instinct MI300X": 1300,
+        "NVIDIA H200 141GB HBM3e": 989,
+        "AMD Instinct MI250X/MI250": 191.5,
+        "AMD Instinct MI250X / MI250": 191.5,
+        "AMD Instinct MI300A": 980.6,
+        "NVIDIA A10": 125,
+        "NVIDIA A10G": 70,
+        "NVIDIA A40": 149.7,
+        "NVIDIA A800-SXM4-80GB": 312,
+        "NVIDIA H800": 989,
+        "NVIDIA H800 PCIe": 756,
+        "NVIDIA GeForce RTX 3090": 71,
+        "NVIDIA GeForce RTX 4090": 165.2,
+        "NVIDIA GeForce RTX 5090": 209.5,
+        "NVIDIA RTX PRO 6000 Blackwell Workstation Edition": 503.8,
+        "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition": 438.9,
+        "TPU v2": 23,
+        "TPU v4 lite": 137,
+        "TPU7": 1153.5,
+        "TPU8i": 550.5,
+        "TPU8t": 996.1,
         "TPU v3": 61.5,
         "TPU v4": 275,
         "TPU v5 lite": 197,
@@ -39,10 +60,43 @@ def test_device_kinds(kind, teraflops):
 
 
 def test_the_names_that_the_error_offers_are_understood():
-    assert [peak_flops(name) for name in _PEAKS] == [peaks.bfloat16 * 1e12 for peaks in _PEAKS.values()]
+    for name, peaks in _PEAKS.items():
+        dtype = "bfloat16" if peaks.bfloat16 else "float16"
+        assert peak_flops(name, dtype) == getattr(peaks, dtype) * 1e12
 
 
-@pytest.mark.parametrize("kind", ["cpu", "H100", "TPU v4 lite", "NVIDIA A1000", f"{H100} MIG 3g.40gb", ""])
+def test_every_tpu_in_jaxs_table():
+    from jax.experimental.pallas import tpu
+
+    for version in tpu.ChipVersion:
+        cores = 2 if version.supports_megacore else 1
+        theirs = cores * tpu.get_tpu_info_for_chip(version, cores).bf16_ops_per_second
+        name = f"TPU {version.value}" if version.value.startswith("v") else f"TPU{version.value}"
+        # JAX has 140 TFLOP/s for a v3 chip, where Google publishes 123.
+        assert peak_flops(name) == pytest.approx(61.5e12 if name == "TPU v3" else theirs, rel=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "teraflops"), [("Tesla T4", 65), ("Tesla V100-SXM2-32GB", 125), ("Tesla V100-PCIE-16GB", 112)]
+)
+def test_cards_without_bfloat16(kind, teraflops):
+    assert peak_flops(kind, "float16") == teraflops * 1e12
+    with pytest.raises(ValueError, match="only for float16"):
+        peak_flops(kind)
+
+
+def test_the_docs_list_every_device():
+    page = (Path(__file__).parents[2] / "docs" / "throughput.md").read_text("utf-8")
+    rows = [[cell.strip() for cell in line.split("|")] for line in page.splitlines() if line.startswith("|")]
+    listed = {name: row[2] for row in rows for name in row[1].split(", ")}
+    for name, peaks in _PEAKS.items():
+        assert listed[name].split()[0] == f"{peaks.bfloat16 or peaks.float16:,}"
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["cpu", "H100", "NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 3090 Ti", "NVIDIA A1000", f"{H100} MIG 3g.40gb", ""],
+)
 def test_similar_and_partial_devices_are_not_guessed(kind):
     with pytest.raises(ValueError, match="is unknown"):
         peak_flops(kind)
