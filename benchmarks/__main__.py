@@ -1,8 +1,10 @@
 """Run the benchmarks on the device that is present, save the results, and redraw docs/benchmarks.md."""
 
 import argparse
+import re
 import subprocess
 import sys
+import time
 
 from benchmarks.harness import page, results
 from benchmarks.harness.parts import Part, run_parts
@@ -32,11 +34,15 @@ def benchmark_parts(names: list[str], smoke: bool) -> list[Part]:
 
 def kernel_test_parts(share: float) -> list[Part]:
     """One part for each file with tests that are marked ``kernel``. Together they get `share` of the time."""
-    paths = sorted((results.ROOT / "tests").rglob("test_*.py"))
-    files = [str(path.relative_to(results.ROOT)) for path in paths if "pytest.mark.kernel" in path.read_text("utf-8")]
+    pytest = [sys.executable, "-m", "pytest", "--quiet", "-m", "kernel"]
+    listing = subprocess.run([*pytest, "--collect-only"], cwd=results.ROOT, text=True, stdout=subprocess.PIPE)
+    files = sorted(set(re.findall(r"(?m)^(\S+\.py)::", listing.stdout)))
     # A kernel that faults kills its process. Under xdist that is a worker, and the other tests still run.
-    pytest = [sys.executable, "-m", "pytest", "--quiet", "-m", "kernel", "--numprocesses=auto", "--maxprocesses=6"]
-    return [Part(file, [*pytest, file], share / len(files)) for file in files]
+    parts = [
+        Part(file, [*pytest, "--numprocesses=auto", "--maxprocesses=6", file], share / len(files)) for file in files
+    ]
+    # Collecting again shows why it failed, and puts that in the summary.
+    return [Part("finding the tests", [*pytest, "--collect-only"], 0.2), *parts] if listing.returncode else parts
 
 
 def has_gpu() -> bool:
@@ -58,9 +64,11 @@ def main() -> None:
     if options.redraw:
         passed = True
     elif options.gpu:
+        start = time.monotonic()
         if not has_gpu():
             sys.exit("JAX finds no GPU. `run.py test` runs the kernels in the interpreter instead.")
-        passed = run_parts(kernel_test_parts(sum(part.share for part in parts)) + parts, GPU_SECONDS)
+        tests = kernel_test_parts(sum(part.share for part in parts))
+        passed = run_parts(tests + parts, GPU_SECONDS - (time.monotonic() - start))
     else:
         passed = run_parts(parts)
     if not options.smoke:
