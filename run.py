@@ -26,7 +26,7 @@ TASKS = {
     ),
     "benchmark": Task("run the benchmarks, and redraw docs/benchmarks.md", "benchmarks", ["-m", "benchmarks"]),
     "gpu": Task("test the kernels on a GPU, then run the benchmarks", "gpu-checks", ["-m", "benchmarks", "--gpu"]),
-    "site": Task("build the documentation into site/", "site", ["-m", "zensical", "build", "--clean", "--strict"]),
+    "site": Task("build the documentation into build/site", "site", ["-m", "tools.build_site"]),
 }
 
 # The requirements and limits are those of JAX's install guide: https://docs.jax.dev/en/latest/installation.html

@@ -4,6 +4,9 @@ from pathlib import Path
 import jax
 import pytest
 
+import jaxloss
+from tools import build_site
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,5 +27,18 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    targets = [link[0] for link in build_site.links_in(page.read_text("utf-8"))]
+    assert [target for target in targets if not (page.parent / target).is_file()] == []
+
+
+def test_the_reference_has_every_public_name_once():
+    reference = build_site.with_reference((ROOT / "docs" / "api.md").read_text("utf-8"))
+    entries = re.findall(r"^::: jaxloss\.\S+\.(\w+)$", reference, re.MULTILINE)
+    assert sorted(entries) == sorted([*jaxloss.__all__, "assert_split_invariant"])
+    assert [name for name in jaxloss.__all__ if not getattr(jaxloss, name).__doc__] == []
+
+
+def test_the_navigation_takes_new_pages_and_skips_missing_ones():
+    home, guides, *others = build_site.navigation(["index.md", "api.md", "new.md", "moe.md"])
+    assert (home, guides) == ({"Home": "index.md"}, {"Guides": ["moe.md", "new.md"]})
+    assert [name for section in others for names in section.values() for name in names] == ["api.md"]
