@@ -18,7 +18,7 @@ HEAD_LENGTHS, ROUTER_LENGTHS = (1, 32, 320), (1, 512, 5120)
 
 class Case(NamedTuple):
     ours: Callable
-    baseline: Callable  # takes a function that sums over devices, then the inputs
+    baseline: Callable  # takes a function that sums over devices (or applies a given collective), then the inputs
     inputs: Callable  # from a number of tokens a row, to arrays that are all split on axis 0
     lengths: tuple[int, ...] = (8, 13_104, 131_040)
     has_gradient: bool = True
@@ -75,6 +75,29 @@ def kernel():
         return floats(128, 8000) / 8
 
 
+def statistics(total, hidden, labels):
+    logits = hidden @ kernel()
+    log_normalizer = jax.nn.logsumexp(logits, -1)
+    entropy = log_normalizer - (jax.nn.softmax(logits) * logits).sum(-1)
+    log_probs = -optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return jnp.where(labels != -100, log_probs + log_normalizer + entropy, 0)
+
+
+def divergence(total, hidden, teacher_hidden, mask):
+    student, teacher = (jax.nn.log_softmax(x @ kernel()) for x in (hidden, teacher_hidden))
+    return mean(total, optax.losses.kl_divergence_with_log_targets(student, teacher), mask)
+
+
+def head_with_metrics(hidden, labels):
+    term = jaxloss.linear_cross_entropy(hidden, kernel(), labels, metrics=True).all_reduce()
+    return term.compute() + term.accuracy
+
+
+def logits_with_metrics(total, hidden, labels):
+    logits = hidden @ kernel()
+    return cross_entropy(total, logits, labels) + mean(total, logits.argmax(-1) == labels, labels != -100)
+
+
 def balance(total, logits, mask):
     chosen = jax.nn.one_hot(lax.top_k(logits, 4)[1], logits.shape[-1]).sum(-2)
     share, probability = (total(jnp.where(mask[..., None], x, 0).sum((0, 1))) for x in (chosen, jax.nn.softmax(logits)))
@@ -129,6 +152,21 @@ CASES = {
         lambda x: jaxloss.regularizer(x.sum()).compute(())[None], lambda _, x: x.sum()[None], lambda n: [floats(8, n)]
     ),
     "`masked_mean`": Case(lambda *args: jaxloss.masked_mean(*args).compute(), mean, tokens),
+    "`masked_sum`": Case(
+        lambda *args: jaxloss.masked_sum(*args).compute(), lambda total, x, m: total(jnp.where(m, x, 0).sum()), tokens
+    ),
+    "`masked_max`": Case(
+        lambda *args: jaxloss.masked_max(*args).compute(),
+        lambda total, x, m: total(x.max(where=m, initial=-jnp.inf), lax.pmax),
+        tokens,
+        has_gradient=False,
+    ),
+    "`masked_min`": Case(
+        lambda *args: jaxloss.masked_min(*args).compute(),
+        lambda total, x, m: total(x.min(where=m, initial=jnp.inf), lax.pmin),
+        tokens,
+        has_gradient=False,
+    ),
     "`merge`, `compute`": Case(
         merged,
         lambda total, x, m: (
@@ -137,6 +175,11 @@ CASES = {
         tokens,
     ),
     "`sequence_mean`": Case(lambda *args: jaxloss.sequence_mean(*args).compute(), row_mean, tokens),
+    "`sequence_mean`, of sums": Case(
+        lambda *args: jaxloss.sequence_mean(*args, within="sum").compute(),
+        lambda total, x, m: mean(total, jnp.where(m, x, 0).sum(-1), m.any(-1)),
+        tokens,
+    ),
     "`sequence_mean`, packed": Case(packed, packed_mean, lambda n: [*tokens(n), segments(n)]),
     "`sequence_mean`, packed, weights": Case(packed, packed_mean, lambda n: [floats(8, n), floats(8, n), segments(n)]),
     "`value_and_grad`": Case(lambda *batch: sum(STEP(1.0, batch)), accumulate, tokens),
@@ -150,6 +193,16 @@ CASES = {
         lambda x, y: jaxloss.linear_cross_entropy(x, kernel(), y).compute(),
         lambda total, x, y: cross_entropy(total, x @ kernel(), y),
         head_inputs,
+        HEAD_LENGTHS,
+    ),
+    "`linear_cross_entropy`, metrics": Case(head_with_metrics, logits_with_metrics, head_inputs, HEAD_LENGTHS),
+    "`token_statistics`, entropy": Case(
+        lambda x, y: sum(jaxloss.token_statistics(x, kernel(), y, entropy=True)), statistics, head_inputs, HEAD_LENGTHS
+    ),
+    "`linear_divergence`": Case(
+        lambda x, teacher, m: jaxloss.linear_divergence(x, kernel(), teacher, kernel(), mask=m).compute(),
+        divergence,
+        lambda n: [floats(8, n, 128), floats(8, n, 128), mask(n)],
         HEAD_LENGTHS,
     ),
     "`token_log_probs`": Case(

@@ -20,7 +20,7 @@ SIZES = ("small", "usual", "large")
 
 
 def on_one_device(case):
-    return case.ours, functools.partial(case.baseline, lambda x: x)
+    return case.ours, functools.partial(case.baseline, lambda x, collective=None: x)
 
 
 def rows(prepare, cases=CASES):
@@ -68,7 +68,7 @@ def sharded():
     mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
 
     def prepare(case, inputs):
-        pair = case.ours, functools.partial(case.baseline, lambda x: lax.psum(x, "data"))
+        pair = case.ours, functools.partial(case.baseline, lambda x, collective=lax.psum: collective(x, "data"))
         specs = {"in_specs": P("data"), "out_specs": P("data") if jax.eval_shape(case.ours, *inputs).ndim else P()}
         split = [jax.jit(jax.shard_map(function, mesh=mesh, **specs)) for function in pair]
         return split, jax.device_put(inputs, NamedSharding(mesh, P("data")))
