@@ -123,13 +123,13 @@ def _mean_of_rows(values: jax.Array, weights: jax.Array | None, within: str, axe
 def _mean_of_documents(
     values: jax.Array, weights: jax.Array | None, segments: Segments, within: str, axes: Axes
 ) -> Mean:
-    ids, valid = segments.ids, segments.valid_rows(axes).all()
+    ids, valid = segments.ids, segments.valid_rows(axes)
     weights = ids != 0 if weights is None else jnp.where(ids != 0, weights, jnp.zeros_like(weights))
-    # With bad ids every token counts, so that no mask keeps the NaN from the loss or the gradient.
-    weighted, weights = weigh(values, jnp.where(valid, weights, jnp.ones_like(weights)))
+    # In a row with bad ids every token counts, so that no mask keeps the NaN from the loss or the gradient.
+    weighted, weights = weigh(values, jnp.where(valid[..., None], weights, jnp.ones_like(weights)))
     lengths, ends = document_totals(weights.astype(weighted.dtype), ids, axes)
     if within == "mean":
         # A document with no weight is 0 already, and the second select of `divide` would double a CPU's time.
         weighted /= jnp.where(lengths == 0, 1, lengths)
-    total = weighted.sum() * nan_unless(valid, weighted.dtype)
+    total = weighted.sum() * nan_unless(valid.all(), weighted.dtype)
     return mesh.psum(Mean.of(total=total, weight=total_weight(ends & (lengths != 0))), axes)
