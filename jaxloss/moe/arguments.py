@@ -1,16 +1,54 @@
 """Checking the arguments that describe a router's decisions."""
 
+import dataclasses
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxloss.core.checks import as_array, as_int, check_rank, check_shape, concrete
-from jaxloss.ops.op import check_implementation_name
+from jaxloss.ops.op import ImplementationName, check_implementation_name
 from jaxloss.ops.router.op import MOST_EXPERTS, kernels_can_take
+from jaxloss.ops.segments import Segments, as_segments
 
 Stacks: TypeAlias = tuple[jax.Array, ...]
 """One array per layer, or a single array with all layers along ``layer_axis``."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Router:
+    """The checked arguments of a router's loss."""
+
+    logits: Stacks
+    mask: jax.Array | None
+    segments: Segments | None
+    choices: Stacks | None
+    layer_axis: int | None = dataclasses.field(metadata={"static": True})
+    implementation: ImplementationName = dataclasses.field(metadata={"static": True})
+
+    @property
+    def layers(self) -> int:
+        return len(self.logits) if self.layer_axis is None else self.logits[0].shape[self.layer_axis]
+
+    @property
+    def token_shape(self) -> tuple[int, ...]:
+        return tuple(size for axis, size in enumerate(self.logits[0].shape[:-1]) if axis != self.layer_axis)
+
+    @property
+    def experts(self) -> int:
+        return self.logits[0].shape[-1]
+
+
+def as_router(
+    router_logits: Any, mask: Any, segment_ids: Any, padding_id: Any, layer_axis: Any, implementation: Any
+) -> Router:
+    logits, layer_axis = _as_logits(router_logits, layer_axis)
+    for stack in logits:
+        check_implementation(implementation, "router_logits", stack)
+    router = Router(logits, None, None, None, layer_axis, implementation)
+    shape = router.token_shape
+    return dataclasses.replace(router, mask=_as_mask(mask, shape), segments=as_segments(segment_ids, padding_id, shape))
 
 
 def check_implementation(implementation: Any, name: str, x: jax.Array) -> None:
@@ -23,7 +61,7 @@ def check_implementation(implementation: Any, name: str, x: jax.Array) -> None:
         )
 
 
-def as_logits(router_logits: Any, layer_axis: Any) -> tuple[Stacks, int | None]:
+def _as_logits(router_logits: Any, layer_axis: Any) -> tuple[Stacks, int | None]:
     """The layers' logits, and `layer_axis` counted from the front."""
     layers = _named_layers("router_logits", router_logits, layer_axis)
     stacks = {name: as_array(name, layer, "floating-point") for name, layer in layers.items()}
@@ -49,11 +87,7 @@ def as_logits(router_logits: Any, layer_axis: Any) -> tuple[Stacks, int | None]:
     return (first,), axis % first.ndim
 
 
-def token_shape(logits: Stacks, layer_axis: int | None) -> tuple[int, ...]:
-    return tuple(size for axis, size in enumerate(logits[0].shape[:-1]) if axis != layer_axis)
-
-
-def as_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array | None:
+def _as_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array | None:
     """Booleans, or numbers that are 0 or 1. Traced numbers are checked by the losses."""
     if mask is None:
         return None
@@ -68,21 +102,39 @@ def as_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array | None:
     return mask
 
 
-def as_choices(indices: Any, logits: Stacks, layer_axis: int | None, top_k: int, mask: jax.Array | None) -> Stacks:
-    """`expert_indices`, arranged like `logits`. Traced indices are checked by the loss."""
-    layers = _named_layers("expert_indices", indices, layer_axis)
-    if len(layers) != len(logits):
-        raise ValueError(f"expert_indices holds {len(layers)} layer(s), but must be a list of {len(logits)}, one each.")
-    *tokens, experts = logits[0].shape
+def as_choices(indices: Any, router: Router, top_k: int) -> Stacks:
+    """`expert_indices`, arranged like the logits. Traced indices are checked by the loss."""
+    layers, wanted = _named_layers("expert_indices", indices, router.layer_axis), len(router.logits)
+    if len(layers) != wanted:
+        raise ValueError(f"expert_indices holds {len(layers)} layer(s), but must be a list of {wanted}, one each.")
+    *tokens, experts = router.logits[0].shape
     stacks = {name: as_array(name, layer, "integer") for name, layer in layers.items()}
     for name, stack in stacks.items():
         check_shape(name, stack, (*tokens, top_k), "top_k experts per token of router_logits")
-        if (known := concrete(stack)) is None or (real := True if mask is None else concrete(mask)) is None:
+        if (known := concrete(stack)) is None or (real := _known_real_tokens(router)) is None:
             continue
-        known = known[None] if layer_axis is None else np.moveaxis(known, layer_axis, 0)
-        if (bad := known[((known < 0) | (known >= experts)) & np.asarray(real, bool)[..., None]]).size:
+        known = known[None] if router.layer_axis is None else np.moveaxis(known, router.layer_axis, 0)
+        if (bad := known[((known < 0) | (known >= experts)) & real[..., None]]).size:
             raise ValueError(f"{name} holds {bad[0]}, but an unmasked token's experts must be from 0 to {experts - 1}.")
     return tuple(stacks.values())
+
+
+def _known_real_tokens(router: Router) -> np.ndarray | None:
+    mask = True if router.mask is None else concrete(router.mask)
+    ids, padding = (1, 0) if router.segments is None else (concrete(router.segments.given), router.segments.padding_id)
+    return None if mask is None or ids is None else np.logical_and(mask, ids != padding)
+
+
+def as_load(load: Any, router: Router) -> jax.Array:
+    """Counts for each layer and expert. Traced ones are checked by the loss."""
+    if isinstance(load, np.ndarray) and load.dtype.kind in "iu":
+        load = load.astype(float)  # counts that were read outside jit are int64, and may not fit JAX's integers
+    load = as_array("load", load, "integer", "floating-point")
+    if (router.layers, *load.shape) != (1, router.experts):
+        check_shape("load", load, (router.layers, router.experts), "a count for each layer and expert of this call")
+    if (known := concrete(load)) is not None and (bad := known[~((known >= 0) & (known < np.inf))]).size:
+        raise ValueError(f"load holds {bad[0]}, but counts must be finite and non-negative.")
+    return load
 
 
 def _named_layers(name: str, value: Any, layer_axis: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import pytest
 
 HAS_HOPPER = float(getattr(jax.devices()[0], "compute_capability", 0)) >= 9
 KERNEL = "pallas" if HAS_HOPPER else "interpret"
-each_implementation = pytest.mark.parametrize("implementation", ["xla", KERNEL])
+each_implementation = pytest.mark.parametrize("implementation", ["xla", pytest.param(KERNEL, marks=pytest.mark.kernel)])
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -27,11 +27,34 @@ def assert_close(actual, expected, tolerance=1e-5):
     np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=rounding, atol=atol, equal_nan=False)
 
 
+def evaluate(loss, logits, **options):
+    """The value, the gradient and the term."""
+
+    def value(logits):
+        term = loss(logits, **options)
+        return term.compute(), term
+
+    (value, term), gradient = jax.jit(jax.value_and_grad(value, has_aux=True))(logits)
+    return value, gradient, term
+
+
+def check(found, expected):
+    assert_close(found[0], expected[0])
+    assert_close(found[1], expected[1])
+    if len(expected) > 2:
+        np.testing.assert_array_equal(found[2].expert_counts, expected[2], strict=True)
+
+
 def probabilities(logits, score):
     """Each token's probabilities, and a function from their cotangent to that of the logits."""
     x = np.asarray(logits, np.float64)
-    log_scores = x if score == "softmax" else -np.logaddexp(0, -x)
-    slope = 1 if score == "softmax" else np.exp(-np.logaddexp(0, x))
+    log_scores, slope = x, 1
+    if score == "sigmoid":
+        log_scores, slope = -np.logaddexp(0, -x), np.exp(-np.logaddexp(0, x))
+    elif score == "sqrtsoftplus":
+        above = np.maximum(x, -100)  # below this, softplus is exp to the last bit
+        softplus = np.logaddexp(0, above)
+        log_scores, slope = (np.log(softplus) + x - above) / 2, np.exp(-np.logaddexp(0, -above)) / softplus / 2
     p = np.exp(log_scores - np.logaddexp.reduce(log_scores, axis=-1, keepdims=True))
     return p, lambda d: slope * p * (d - (p * d).sum(-1, keepdims=True))
 
@@ -44,7 +67,7 @@ def counts(indices, mask, experts):
     return np.bincount(indices[mask].ravel(), minlength=experts)
 
 
-def balance(logits, k, mask=None, score="softmax", indices=None):
+def balance(logits, k, mask=None, score="softmax", indices=None, given_load=None):
     """The loss of one layer over all its tokens, its gradient, and the experts' counts."""
     mask = np.ones(logits.shape[:-1], bool) if mask is None else mask
     experts, gradient = logits.shape[-1], np.zeros(logits.shape)
@@ -52,7 +75,8 @@ def balance(logits, k, mask=None, score="softmax", indices=None):
     if not mask.any():
         return 0.0, gradient, load
     p, pull_back = probabilities(logits[mask], score)
-    weights = experts * load / load.sum() / len(p)
+    f = load if given_load is None else given_load
+    weights = experts * f / f.sum() / len(p)
     gradient[mask] = pull_back(weights)
     return (p @ weights).sum(), gradient, load
 
@@ -62,6 +86,15 @@ def sequence_balance(logits, k, mask, score="softmax"):
     losses, gradients, loads = map(np.array, zip(*rows, strict=True))
     sequences = mask.any(-1).sum()
     return losses.sum() / sequences, gradients / sequences, loads.sum(0)
+
+
+def document_balance(logits, k, mask, ids, score="softmax", indices=None):
+    """The mean over the runs of one id that hold a real token, for rows ``[batch, length]``."""
+    starts = np.diff(ids, axis=-1, prepend=ids[:, :1] + 1) != 0
+    document = starts.cumsum().reshape(ids.shape)
+    each = [balance(logits, k, mask & (document == d), score, indices) for d in np.unique(document[mask])]
+    losses, gradients, loads = map(np.array, zip(*each, strict=True))
+    return losses.mean(), gradients.mean(0), loads.sum(0)
 
 
 def layered(function, logits, *args, **options):

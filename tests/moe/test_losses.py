@@ -5,30 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from moe import reference
-from moe.reference import assert_close, coin, each_implementation, normal
-from support import matmuls
+from moe.reference import assert_close, check, coin, each_implementation, evaluate, normal
 
 import jaxloss
-from jaxloss.moe import load_balancing_loss, router_z_loss
+from jaxloss.moe import load_balancing_loss, router_losses, router_z_loss
 
 A, B = np.log([[0.9, 0.1], [0.1, 0.9]]).astype(np.float32)
 LOGITS, MASK = normal(2, 4, 9, 12), coin(4, 9) & (np.arange(4) != 2)[:, None]  # row 2 is all padding
-
-
-def evaluate(loss, logits, **options):
-    def value(logits):
-        term = loss(logits, **options)
-        return term.compute(), term
-
-    (value, term), gradient = jax.jit(jax.value_and_grad(value, has_aux=True))(logits)
-    return value, gradient, term
-
-
-def check(found, expected):
-    assert_close(found[0], expected[0])
-    assert_close(found[1], expected[1])
-    if len(expected) > 2:
-        np.testing.assert_array_equal(found[2].expert_counts, expected[2], strict=True)
 
 
 def test_padding_is_left_out():
@@ -71,7 +54,9 @@ def test_balance_over_the_batch_or_each_microbatch(scope, expected):
 
 
 @each_implementation
-@pytest.mark.parametrize(("scope", "score"), [("batch", "softmax"), ("sequence", "sigmoid"), ("microbatch", "sigmoid")])
+@pytest.mark.parametrize(
+    ("scope", "score"), [("batch", "softmax"), ("sequence", "sigmoid"), ("microbatch", "sqrtsoftplus")]
+)
 def test_each_scope_matches_float64(implementation, scope, score):
     logits = np.where(MASK[..., None], LOGITS, np.nan)
     options = {"top_k": 3, "mask": MASK, "score": score, "scope": scope, "implementation": implementation}
@@ -86,6 +71,21 @@ def test_z_loss_matches_float64(implementation):
     logits = np.where(MASK[..., None], LOGITS, np.inf)
     found = evaluate(router_z_loss, list(logits), mask=MASK, implementation=implementation)
     check(found, reference.layered(reference.z_loss, LOGITS, MASK))
+
+
+@each_implementation
+@pytest.mark.parametrize(("scope", "score"), [("batch", "softmax"), ("sequence", "sqrtsoftplus")])
+def test_both_losses_from_one_call(implementation, scope, score):
+    def both(logits):
+        options = {"score": score, "scope": scope, "implementation": implementation}
+        balance, z = router_losses(logits, top_k=3, mask=MASK, layer_axis=0, **options)
+        return balance.compute() + 0.1 * z.compute(), z
+
+    (value, z), gradient = jax.jit(jax.value_and_grad(both, has_aux=True))(np.where(MASK[..., None], LOGITS, np.nan))
+    function = reference.sequence_balance if scope == "sequence" else reference.balance
+    parts = reference.layered(function, LOGITS, 3, MASK, score), reference.layered(reference.z_loss, LOGITS, MASK)
+    check((value, gradient), [balance + 0.1 * z for balance, z in zip(*parts, strict=False)])
+    assert z.count == MASK.sum()
 
 
 def test_transformers_mixtral_loss_is_top_k_times_this_one():
@@ -197,7 +197,7 @@ def test_vmap_over_the_mask_alone():
     assert_close(found, [reference.balance(LOGITS[0], 2, mask)[1] for mask in masks])
 
 
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus"])
 def test_forward_mode_and_second_derivatives(score):
     clean, direction, step = LOGITS[0].astype(np.float64), normal(4, 9, 12, seed=6), 1e-7
     clean[..., 0] = -np.inf
@@ -233,20 +233,6 @@ def test_second_derivative_of_masked_16_bit_logits():
 def test_8_bit_logits():
     logits = LOGITS[0].astype(jnp.float8_e4m3fn)
     assert_close(load_balancing_loss(logits, top_k=3, mask=MASK).compute(), reference.balance(logits, 3, MASK)[0])
-
-
-def test_works_without_jit():
-    with jax.disable_jit():
-        assert_close(load_balancing_loss(np.stack([A, A]), top_k=1).compute(), 1.8)
-
-
-@pytest.mark.parametrize(("scope", "expected"), [("batch", 3), ("sequence", 2), ("microbatch", 2)])
-def test_only_the_batch_scope_runs_the_model_in_the_first_sweep(scope, expected):
-    def loss_fn(w, batch):
-        return load_balancing_loss(batch[0] @ w, top_k=2, mask=batch[1], scope=scope)
-
-    step = jax.jit(jaxloss.value_and_grad(loss_fn, microbatches=2))
-    assert matmuls(step.lower(normal(12, 6), (LOGITS[0], MASK))) == expected
 
 
 X = np.zeros((2, 3, 4), np.float32)
@@ -287,6 +273,15 @@ INDICES = np.zeros((2, 3, 2), int)
         (X, {"expert_indices": INDICES + 4}, "expert_indices holds 4"),
         (X, {"expert_indices": INDICES - 1}, "expert_indices holds -1"),
         ([X, X], {"expert_indices": INDICES}, "expert_indices holds 1 layer"),
+        (X, {"segment_ids": np.ones(6, int)}, r"segment_ids has shape \(6,\)"),
+        (X, {"segment_ids": -np.ones((2, 3), int)}, "pass padding_id=-1"),
+        (X, {"segment_ids": INDICES[..., 0], "scope": "sequence", "implementation": "interpret"}, "no kernel takes"),
+        ([X, X], {"load": np.ones(4)}, r"load has shape \(4,\), but must have shape \(2, 4\)"),
+        (X, {"load": np.ones((2, 4))}, r"load has shape \(2, 4\), but must have shape \(1, 4\)"),
+        (X, {"load": [1, 2, -1, 0]}, "load holds -1"),
+        (X, {"load": [1, 2, np.nan, 0]}, "load holds nan"),
+        (X, {"load": np.ones(4, bool)}, "load has dtype bool"),
+        (X, {"load": np.ones(4), "scope": "sequence"}, "load is given, but scope='sequence'"),
     ],
 )
 def test_misuse_names_the_argument(logits, options, message):

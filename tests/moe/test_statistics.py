@@ -63,7 +63,7 @@ def check(backend, logits, mask, k, score, tolerance=1e-5):
         ((7, 5, 3), 3, np.float16, "sigmoid"),
         ((2, 171, 60), 4, jnp.bfloat16, "softmax"),
         ((1, 37, 257), 16, np.float32, "sigmoid"),
-        ((2, 20, 64), 20, np.float32, "softmax"),
+        ((2, 20, 64), 20, np.float32, "sqrtsoftplus"),
     ],
 )
 def test_values_and_gradients_match_float64(backend, shape, k, dtype, score):
@@ -73,7 +73,7 @@ def test_values_and_gradients_match_float64(backend, shape, k, dtype, score):
 def test_float64_keeps_its_precision(backend):
     with jax.enable_x64():
         logits = 1 + 1e-12 * normal(1, 40, 40, dtype=np.float64)  # float32 would see only ties
-        check(backend, logits, coin(1, 40), 3, "softmax", tolerance=1e-13)
+        check(backend, logits, coin(1, 40), 3, "sqrtsoftplus", tolerance=1e-13)
 
 
 @pytest.mark.parametrize(("experts", "k", "dtype"), [(6, 3, np.float32), (72, 7, np.float32), (72, 7, jnp.bfloat16)])
@@ -95,7 +95,7 @@ def test_ranking_is_exact_and_ties_go_to_the_lower_index(backend, experts, k, dt
     np.testing.assert_array_equal(run(backend[0], Request(top_k=k), Routing(logits)).counts, expected)
 
 
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus"])
 def test_extreme_logits_stay_finite(backend, score):
     logits = normal(4, 9, 5) + np.array([0, -300, 300, 0], np.float32)[:, None, None]
     logits[0, :, ::2] = -np.inf

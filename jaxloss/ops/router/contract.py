@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxloss.core.checks import accumulation_dtype
 
-Score: TypeAlias = Literal["softmax", "sigmoid"]
+Score: TypeAlias = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 class Request(NamedTuple):

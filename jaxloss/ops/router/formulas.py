@@ -1,14 +1,16 @@
 """The arithmetic of one token, written once for jnp and for the kernels."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core.checks import accumulation_dtype
-from jaxloss.ops.router.contract import Request, Statistics
+from jaxloss.ops.router.contract import Request, Score, Statistics
 
 
 class ExpertAxis:
@@ -48,43 +50,70 @@ def repeat(step: Callable[[jax.Array], jax.Array], times: int, value: jax.Array)
 
 def statistics(request: Request, logits: jax.Array, experts: ExpertAxis) -> Statistics:
     """What each token adds to the sums. Its counts are boolean."""
-    x = logits.astype(accumulation_dtype(logits.dtype))
-    normalize = _normalized_sigmoid if request.score == "sigmoid" else _softmax
+    scores = _Scores(logits, experts)
     return Statistics(
-        probabilities=normalize(x, experts)[0] if request.score else None,
+        probabilities=scores.normalized(request.score)[0] if request.score else None,
         counts=_is_top_k(logits, request.top_k, experts) if request.top_k else None,
-        z=jnp.square(_softmax(x, experts)[1]) if request.z else None,
+        z=jnp.square(scores.logsumexp()) if request.z else None,
     )
 
 
 def gradient(request: Request, logits: jax.Array, cotangent: Statistics, experts: ExpertAxis) -> jax.Array:
     """The gradient of ``Σ cotangent · statistics`` with respect to `logits`."""
-    x = logits.astype(accumulation_dtype(logits.dtype))
-    terms = []
+    scores, terms = _Scores(logits, experts), []
     if (d := cotangent.probabilities) is not None:
-        p, slope = _normalized_sigmoid(x, experts) if request.score == "sigmoid" else (_softmax(x, experts)[0], 1.0)
-        terms.append(p * (d - experts.reduce(jnp.sum, p * d)) * slope)
+        p, d_log_score = scores.normalized(request.score)
+        terms.append(p * (d - experts.reduce(jnp.sum, p * d)) * d_log_score)
     if cotangent.z is not None:
-        p, logsumexp = _softmax(x, experts)
-        terms.append(p * (2 * cotangent.z * logsumexp))
+        terms.append(scores.normalized("softmax")[0] * (2 * cotangent.z * scores.logsumexp()))
     return sum(terms[1:], terms[0])
 
 
-def _softmax(x: jax.Array, experts: ExpertAxis) -> tuple[jax.Array, jax.Array]:
-    """The softmax of `x`, and its logsumexp."""
-    top = experts.reduce(jnp.max, x)
-    scores = experts.exp(x - top)
-    total = experts.reduce(jnp.sum, scores)
-    return scores * (1 / total), top + jnp.log(total)
+class _Scores:
+    """The scores of some logits. Each is divided by a factor of its token's, so that none overflows or sums to 0."""
+
+    def __init__(self, logits: jax.Array, experts: ExpertAxis) -> None:
+        self.x, self.experts = logits.astype(accumulation_dtype(logits.dtype)), experts
+        self.top = experts.reduce(jnp.max, self.x)
+
+    def normalized(self, score: Score | None) -> tuple[jax.Array, jax.Array | float]:
+        """The scores over their sum, and the derivative of each one's logarithm."""
+        if score == "softmax":
+            return self._exponentials[0] * (1 / self._exponentials[1]), 1.0
+        scores, d_log_score = self._sigmoid() if score == "sigmoid" else self._sqrtsoftplus()
+        return scores * (1 / self.experts.reduce(jnp.sum, scores)), d_log_score
+
+    def logsumexp(self) -> jax.Array:
+        return self.top + jnp.log(self._exponentials[1])
+
+    @functools.cached_property
+    def _exponentials(self) -> tuple[jax.Array, jax.Array]:
+        scores = self.experts.exp(self.x - self.top)
+        return scores, self.experts.reduce(jnp.sum, scores)
+
+    def _sigmoid(self) -> tuple[jax.Array, jax.Array]:
+        shift, exp = jnp.minimum(self.top, 0.0), self.experts.exp
+        odds_against = exp(jnp.minimum(shift - self.x, math.log(jnp.finfo(self.x.dtype).max) - 2))
+        scores = 1 / (exp(shift) + odds_against)
+        return scores, scores * odds_against
+
+    def _sqrtsoftplus(self) -> tuple[jax.Array, jax.Array]:
+        """With ``u = exp(−|x|)``, softplus is ``x + log1p(u)`` above 0, and ``exp(x) · log1p(u) / u`` below."""
+        x, exp, negative = self.x, self.experts.exp, self.x < 0
+        u = exp(jnp.where(negative, x, -x))
+        ratio = _log1p_ratio(u)
+        root = jnp.sqrt(rest := jnp.where(negative, ratio, x + u * ratio))
+        return exp(0.5 * (jnp.where(negative, x, 0.0) - jnp.minimum(self.top, 0.0))) * root, 0.5 / ((1 + u) * rest)
 
 
-def _normalized_sigmoid(x: jax.Array, experts: ExpertAxis) -> tuple[jax.Array, jax.Array]:
-    """``sigmoid(x) / Σ sigmoid(x)``, and the derivative of ``log sigmoid(x)``."""
-    # Scores are sigmoid(x) / exp(shift), which does not underflow to 0 / 0 when all logits are very negative.
-    shift = jnp.minimum(experts.reduce(jnp.max, x), 0.0)
-    odds_against = experts.exp(jnp.minimum(shift - x, math.log(jnp.finfo(x.dtype).max) - 2))
-    scores = 1 / (experts.exp(shift) + odds_against)
-    return scores * (1 / experts.reduce(jnp.sum, scores)), scores * odds_against
+def _log1p_ratio(u: jax.Array) -> jax.Array:
+    """``log1p(u) / u`` on [0, 1], by the series of ``2·atanh(u / (2 + u))``. A GPU's quick log is too coarse near 1."""
+    inverse = 1 / (2 + u)
+    square = jnp.square(u * inverse)  # at most 1/9, so each term gives three more bits
+    series: Any = 0.0
+    for n in reversed(range(jnp.finfo(u.dtype).nmant // 3)):
+        series = series * square + 2 / (2 * n + 1)
+    return series * inverse
 
 
 def _is_top_k(logits: jax.Array, top_k: int, experts: ExpertAxis) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxloss.core import mesh
 from jaxloss.core.checks import accumulation_dtype
@@ -31,7 +32,12 @@ def router_statistics(
     function = functools.partial(apply, RouterStatistics(implementation, request))
     for _ in range(groups):
         function = jax.vmap(function)
-    return function(_aligned(routing))
+    return function(aligned(routing))
+
+
+def top_k_mask(logits: jax.Array, top_k: int) -> jax.Array:
+    """Whether each logit is among its token's `top_k` largest."""
+    return apply(TopKMask(None, Request(top_k=top_k)), lax.stop_gradient(logits))
 
 
 def column_sums(rows: jax.Array, implementation: ImplementationName) -> jax.Array:
@@ -44,7 +50,7 @@ def kernels_can_take(x: Any) -> bool:
     return loadable and x.shape[-1] <= MOST_EXPERTS
 
 
-def _aligned(routing: Routing) -> Routing:
+def aligned(routing: Routing) -> Routing:
     """`routing`, with all arrays split over devices as the logits are, and whole along the experts."""
     routing = mesh.vary_alike(routing)
     if not (split := [s for x in jax.tree.leaves(routing) if any((s := jax.typeof(x).sharding).spec)]):
@@ -188,6 +194,21 @@ class _RouterGradient(_RouterOp):
             return reference.masked(self.reference((Routing(reference.masked(logits, mask)), cotangent)), mask)
 
         return apply(self, inputs), _tangent_of(gradient, inputs, tangents)
+
+
+class TopKMask(_RouterOp):
+    """From logits to booleans of their shape."""
+
+    implementations = (_REFERENCE,)
+
+    def reference(self, inputs: jax.Array) -> jax.Array:
+        return reference.top_k_mask(self.request, inputs)
+
+    def result_types(self, inputs: Any) -> Any:
+        return jax.ShapeDtypeStruct(inputs.shape, bool)
+
+    def dims(self, inputs: Any) -> tuple[Any, Any]:
+        return "... _", "... _"
 
 
 class ColumnSums(_RouterOp):

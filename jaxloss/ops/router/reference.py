@@ -1,6 +1,7 @@
 """The statistics in plain jnp: their definition, which XLA can partition and JAX can differentiate."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ _LAST_AXIS = formulas.ExpertAxis()
 
 def statistics(request: Request, routing: Routing, experts: formulas.ExpertAxis = _LAST_AXIS) -> Statistics:
     terms = formulas.statistics(request, routing.logits, experts)
-    return with_choices_counted(jax.tree.map(lambda term: column_sums(masked(term, routing.mask)), terms), routing)
+    return with_choices_counted(masked_sums(terms, routing.mask), routing)
 
 
 def gradient(request: Request, routing: Routing, cotangent: Statistics) -> jax.Array:
@@ -34,6 +35,14 @@ def tangent(request: Request, routing: Routing, d_logits: jax.Array) -> Statisti
     return jax.jvp(forward, (routing.logits,), (d_logits,))[1]
 
 
+def top_k_mask(request: Request, logits: jax.Array) -> Any:
+    return formulas.statistics(request, logits, _LAST_AXIS).counts
+
+
+def masked_sums(terms: Statistics, mask: jax.Array | None) -> Statistics:
+    return jax.tree.map(lambda term: column_sums(masked(term, mask)), terms)
+
+
 def column_sums(rows: jax.Array) -> jax.Array:
     axes, count = range(rows.ndim - 1), math.prod(rows.shape[:-1])
     if rows.dtype == bool and isinstance(count, int) and count <= 2**24:
@@ -45,8 +54,11 @@ def with_choices_counted(sums: Statistics, routing: Routing) -> Statistics:
     """`sums`, with the counts of ``routing.choices`` if there are any. An index that names no expert counts nowhere."""
     if (choices := real_choices(routing)) is None:
         return sums
-    expert = jnp.expand_dims(jnp.arange(routing.logits.shape[-1], dtype=choices.dtype), range(choices.ndim))
-    return sums._replace(counts=column_sums(choices[..., None] == expert))
+    return sums._replace(counts=column_sums(one_hot(choices, routing.logits.shape[-1])))
+
+
+def one_hot(choices: jax.Array, experts: int) -> jax.Array:
+    return choices[..., None] == jnp.expand_dims(jnp.arange(experts, dtype=choices.dtype), range(choices.ndim))
 
 
 def real_choices(routing: Routing) -> jax.Array | None:

@@ -1,0 +1,128 @@
+"""From checked arguments to the router's terms."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxloss.core import mesh
+from jaxloss.core.checks import accumulation_dtype, nan_unless
+from jaxloss.core.mesh import Axes
+from jaxloss.moe import terms
+from jaxloss.moe.arguments import Router
+from jaxloss.ops.router.contract import Request, Routing, Statistics
+from jaxloss.ops.router.documents import document_statistics
+from jaxloss.ops.router.op import router_statistics
+from jaxloss.ops.segments import document_totals
+
+Scope: TypeAlias = Literal["batch", "sequence", "microbatch"]
+
+
+@functools.partial(jax.jit, static_argnames=("request", "scope", "axes"))
+def router_terms(
+    router: Router, load: jax.Array | None, request: Request, scope: Scope, axes: Axes
+) -> tuple[Any, terms.RouterZ | None]:
+    """The balance loss and the z-loss, or ``None`` for one that `request` leaves out. `axes` split the rows' length."""
+    real, valid = _real_tokens(router, axes)
+    wanted = request if router.choices is None else request._replace(top_k=None)
+    packed = router.segments if scope == "sequence" else None
+    row_axes = len(router.token_shape) - 1 if scope == "sequence" and packed is None else 0
+    if packed is None:
+        statistics = functools.partial(router_statistics, wanted, router.implementation, row_axes)
+    else:
+        lengths, ends = document_totals(real.astype(jnp.float32), packed.ids, axes)
+        statistics = functools.partial(document_statistics, wanted, packed.ids, lengths, axes)
+
+    # Tokens are counted from the mask alone, so that a sweep which needs only them does not run the model.
+    tokens = _count(real, router.token_shape, row_axes)
+    (probabilities, counts, z), tokens = mesh.psum((_of_layers(statistics, router, real, valid), tokens), axes)
+
+    def term(kind: Any, count: jax.Array, **totals: jax.Array) -> Any:
+        return kind.of(count=count, weights=jnp.broadcast_to(count, (router.layers,)), **totals)
+
+    z_term = None if z is None else term(terms.RouterZ, _total(tokens), totals=_per_layer(z))
+    if request.top_k is None:
+        return None, z_term
+    if router.choices is not None:
+        all_named = jnp.all(counts.sum(-1, dtype=counts.dtype) == tokens[None] * request.top_k)
+        probabilities *= nan_unless(all_named, probabilities.dtype)
+
+    balance = functools.partial(term, assignments=counts.sum(range(1, 1 + row_axes), dtype=counts.dtype))
+    if load is not None:
+        return balance(terms.GivenLoadBalance, tokens, totals=_against(load, probabilities)), z_term
+    scaled = probabilities * (router.experts / request.top_k)
+    if scope == "batch":
+        return balance(terms.BatchBalance, tokens, probabilities=scaled), z_term
+    if packed is not None:
+        documents = mesh.psum(_total(ends & (lengths != 0)), axes)
+        return balance(terms.SequenceBalance, documents, totals=scaled.sum(-1)), z_term
+    length = jnp.maximum(tokens, 1).astype(scaled.dtype)[None, ..., None]
+    products = scaled * (counts.astype(scaled.dtype) / length)
+    if scope == "microbatch":
+        return balance(terms.MicrobatchBalance, tokens, totals=products.sum(-1)), z_term
+    return balance(terms.SequenceBalance, _total(tokens > 0), totals=_per_layer(products / length)), z_term
+
+
+def _real_tokens(router: Router, axes: Axes) -> tuple[Any, jax.Array | bool]:
+    """Which tokens count, or ``None`` if all do; and whether a traced mask and traced ids are valid."""
+    mask, segments = router.mask, router.segments
+    real = None if mask is None else mask.astype(bool)
+    valid = True if mask is None or mask.dtype == bool else jnp.all((mask == 0) | (mask == 1))
+    if segments is None:
+        return real, valid
+    valid_ids = segments.valid_rows(axes).all()
+    real = segments.ids != 0 if real is None else real & (segments.ids != 0)
+    # With bad ids every token counts, so that no mask keeps the NaN from the loss or the gradient.
+    return real | ~valid_ids, valid & valid_ids
+
+
+def _of_layers(
+    statistics: Callable[[Routing], Statistics], router: Router, real: jax.Array | None, valid: jax.Array | bool
+) -> Any:
+    """The `statistics` of each layer, stacked on axis 0."""
+
+    def of_layer(logits: jax.Array, chosen: jax.Array | None) -> Statistics:
+        if chosen is not None:  # clipped, so that no wide index wraps into range
+            chosen = jnp.clip(chosen.astype(int), -1, router.experts).astype(jnp.int32)
+        return statistics(Routing(logits, None if real is None else real[..., None], chosen))
+
+    # The layers of a list are read where they lie: stacking them would copy every logit.
+    of_stack = of_layer if router.layer_axis is None else jax.vmap(of_layer, router.layer_axis)
+    each = [of_stack(*pair) for pair in zip(router.logits, router.choices or [None] * len(router.logits), strict=True)]
+    dtype = accumulation_dtype(*(stack.dtype for stack in router.logits))
+
+    def join(*parts: jax.Array) -> jax.Array:
+        layers = jnp.stack if router.layer_axis is None else jnp.concatenate
+        if parts[0].dtype == jnp.int32:
+            return layers(parts)
+        return layers([part.astype(dtype) for part in parts]) * nan_unless(valid, dtype)
+
+    return jax.tree.map(join, *each)
+
+
+def _against(load: jax.Array, probabilities: jax.Array) -> jax.Array:
+    """Each layer's loss times its tokens, under a given `load`, in which a row of zeros stands for an even one."""
+    load = lax.stop_gradient(load).astype(probabilities.dtype).reshape(probabilities.shape)
+    valid = jnp.all((load >= 0) & (load < jnp.inf))
+    peak = load.max(-1, keepdims=True)
+    relative = jnp.where(valid & (peak > 0), load / jnp.where(peak > 0, peak, 1), 1)
+    return (probabilities * relative).sum(-1) / relative.mean(-1) * nan_unless(valid, probabilities.dtype)
+
+
+def _count(real: jax.Array | None, shape: tuple[int, ...], row_axes: int) -> jax.Array:
+    """The real tokens for each index of the first `row_axes` axes."""
+    if real is None:
+        return jnp.full(shape[:row_axes], math.prod(shape[row_axes:]), jnp.int32)
+    return real.sum(range(row_axes, real.ndim), dtype=jnp.int32)
+
+
+def _per_layer(sums: jax.Array) -> jax.Array:
+    return sums.sum(range(1, sums.ndim))
+
+
+def _total(counts: jax.Array) -> jax.Array:
+    return counts.sum(dtype=jnp.int32)

@@ -1,0 +1,157 @@
+"""The router's kinds of term. Each keeps its layers apart, and its loss is the mean of theirs."""
+
+import dataclasses
+import math
+from typing import NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxloss.core import mesh
+from jaxloss.core.means import divide
+from jaxloss.core.mesh import Axes, AxisName
+from jaxloss.core.partial_loss import PartialLoss
+
+_JOIN_STAGES = "If they are a pipeline's stages, join their layers with term.over_layers(axis_name) in place of a sum."
+
+
+class RouterTerm(PartialLoss):
+    """A router's loss. Its `count` is the first layer's, and each of its other totals has a row per layer."""
+
+    sums = ("totals",)
+    counts: tuple[str, ...] = ("count", "weights")  # type: ignore[misc]
+
+    stack_advice = (
+        "If its entries are layers, call stack.over_layers(). Merging layers would let one's imbalance cancel another's."
+        " Only if the entries are different tokens of the same layers, merge them."
+    )
+    stray_axis_advice = (
+        f"Look at what the devices there hold. {_JOIN_STAGES} If they hold different tokens of the same layers, return "
+        'term.all_reduce(axis_name). If they hold copies, gather the logits with all_gather(..., to="invarying").'
+    )
+
+    @staticmethod
+    def formula(totals: jax.Array, count: jax.Array, weights: jax.Array) -> jax.Array:
+        return divide(totals, weights).mean()
+
+    def over_layers(self, axis_name: AxisName = None) -> Self:
+        """Terms that each layer made for itself, as one term: the mean of the layers' losses.
+
+        Call it on the stack that ``scan`` or ``vmap`` returned. Every axis of that stack must run over layers.
+
+        Args:
+          axis_name: the ``shard_map`` axis of a pipeline, whose devices hold different layers. Their layers are joined
+            too, the first device's first.
+
+        Returns:
+          A term of the same kind. A balance loss has a row of ``expert_counts`` for each layer.
+
+        Examples:
+          >>> import jaxloss
+          >>> logits = jnp.array([[[20.0, 0.0]], [[0.0, 20.0]]])  # two layers, each collapsed on its own expert
+          >>> stack = jax.lax.map(lambda layer: jaxloss.load_balancing_loss(layer, top_k=1), logits)
+          >>> print(stack.over_layers().compute(), stack.over_layers().expert_counts.tolist())
+          2.0 [[1, 0], [0, 1]]
+        """
+        axes = () if axis_name is None else mesh.without(mesh.split_axes(self, axis_name), self.shared_axes)
+        stack = jnp.shape(self.tallies["count"].high)
+        if 0 in stack:
+            raise ValueError(f"This stack has shape {stack}, but must hold at least one layer.")
+        tallies = _from_every_device(self.tallies, axes) if axes else self.tallies
+        return dataclasses.replace(self, tallies=_joined(tallies)).replicated_over(axes)
+
+
+class RouterZ(RouterTerm):
+    """The mean ``logsumexp²`` of the router's logits."""
+
+
+class Balance(RouterTerm):
+    """A balance loss, which also knows how busy each expert was."""
+
+    @property
+    def expert_counts(self) -> jax.Array | np.ndarray:
+        """``[layers, experts]``: the tokens assigned to each expert so far, as integers that read like `count`."""
+        self.refuse_stacked()
+        return self.tallies["assignments"].read()
+
+    def refuse_sum_over(self, name: str, axes: Axes) -> NoReturn:
+        raise ValueError(
+            f"{name} would be summed over {axes}, which does not split the batch. Summing layers would let one's "
+            f"imbalance cancel another's. {self.stray_axis_advice}"
+        )
+
+    def _all_reduce_over(self, axes: Axes) -> Self:
+        self._refuse_same_tokens(axes)
+        return super()._all_reduce_over(axes)
+
+    def _compute_over(self, axes: Axes) -> jax.Array:
+        self._refuse_same_tokens(axes)
+        return super()._compute_over(axes)
+
+    def _refuse_same_tokens(self, axes: Axes) -> None:
+        """A mask that came with the batch varies over the axes that split the tokens, and so does the count."""
+        if not (token_axes := mesh.varying_axes(self.tallies["count"])):
+            return
+        if others := mesh.without(axes, token_axes + mesh.untracked(axes)):
+            raise ValueError(
+                f"This balance loss would be summed over {others}, but its mask shows that the devices there hold the "
+                f"same tokens. {_JOIN_STAGES} If they do split the rows' length, pass sequence_axis_name to the loss."
+                f" If they hold copies, sum over axis_name={token_axes} alone."
+            )
+
+
+class BatchBalance(Balance):
+    """The balance of a whole batch, which is known only when all its pieces are.
+
+    Its ``probabilities`` are summed over tokens and multiplied by ``E / top_k``.
+    """
+
+    sums = ("probabilities",)
+    counts = ("count", "weights", "assignments")
+
+    @staticmethod
+    def formula(  # type: ignore[override]
+        probabilities: jax.Array, count: jax.Array, weights: jax.Array, assignments: jax.Array
+    ) -> jax.Array:
+        # With nothing left to do after the sum, a GPU computes the loss and its derivative in one launch.
+        tokens = jnp.maximum(weights, 1)[:, None]
+        return (probabilities * (assignments / tokens / (tokens * len(weights)))).sum()
+
+
+class SequenceBalance(Balance):
+    """The mean of the balance losses of non-empty sequences."""
+
+
+class MicrobatchBalance(Balance):
+    """The mean of the balance losses of pieces, each weighted by its tokens."""
+
+
+class GivenLoadBalance(Balance):
+    """The balance of a whole batch's probabilities against a load that the caller gave."""
+
+
+def _from_every_device(tallies: dict, axes: Axes) -> dict:
+    """`tallies`, stacked over the devices along `axes`. As a ``psum``, it is differentiated as `compute` is."""
+    devices = lax.axis_size(axes)
+
+    def in_own_row(word: jax.Array) -> jax.Array:
+        is_own = lax.broadcasted_iota(jnp.int32, (devices, *word.shape), 0) == lax.axis_index(axes)
+        return jnp.where(is_own, word[None], 0)
+
+    return mesh.psum(jax.tree.map(in_own_row, tallies), axes)
+
+
+@jax.jit
+def _joined(tallies: dict) -> dict:
+    depth = tallies["count"].high.ndim
+
+    def first(word: jax.Array) -> jax.Array:
+        # A sum, because an index cannot be taken along an axis with Explicit sharding.
+        return jnp.where(np.arange(word.size).reshape(word.shape) == 0, word, 0).sum(dtype=word.dtype)
+
+    def rows(word: jax.Array) -> jax.Array:
+        return word.reshape(math.prod(word.shape[: depth + 1]), *word.shape[depth + 1 :])
+
+    return {name: jax.tree.map(first if name == "count" else rows, tally) for name, tally in tallies.items()}
