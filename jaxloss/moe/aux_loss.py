@@ -48,7 +48,7 @@ def cal_aux_loss(
       dispatch_tokens_mask: ``[G]``, boolean.
       num_experts: the global number of experts, which may exceed ``E``.
       use_group: whether to divide by `moe_k`, the number of experts per token.
-      implementation: as for `load_balancing_loss`.
+      implementation: as for `load_balancing_loss`, but the default is always jnp, which is the faster here.
 
     Returns:
       ``(loss, seqlen, ce)``, in float32 unless `gate_prob` is float64.
@@ -96,7 +96,7 @@ def _cal_aux_loss(
     probabilities = column_sums(gate_prob, implementation)
     assignments = column_sums(dispatch_mask, implementation) if dispatch_mask.ndim == 2 else dispatch_mask
     dtype = probabilities.dtype
-    floor = lax.stop_gradient(clip_min).astype(dtype)
+    floor = lax.stop_gradient(jnp.asarray(clip_min, dtype))
 
     def count(mask: jax.Array) -> jax.Array:
         return total_weight(sanitize_weights(mask, dtype)).astype(dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxloss.core.checks import accumulation_dtype, as_array, as_scalar, check_shape, concrete
+from jaxloss.core.checks import accumulation_dtype, as_array, as_scalar, check_shape, concrete, nan_unless
 
 
 def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: ArrayLike) -> jax.Array:
@@ -56,7 +56,8 @@ def _update_expert_bias(bias: jax.Array, counts: jax.Array, rate: jax.Array) -> 
     else:
         direction = _direction(counts.astype(int) if counts.dtype.itemsize < 4 else counts)
     valid = (counts >= 0).all(-1, keepdims=True) & (rate >= 0)
-    return _step(bias, jnp.where(valid, direction.astype(accumulation_dtype(bias.dtype)), jnp.nan), rate)
+    dtype = accumulation_dtype(bias.dtype)
+    return _step(bias, direction.astype(dtype) * nan_unless(valid, dtype), rate)
 
 
 def _direction(counts: Any) -> Any:

@@ -84,7 +84,7 @@ def test_given_indices_make_no_one_hot(check_kernels):
 @pytest.mark.parametrize(("dtype", "integer"), [(jnp.float32, jnp.int32), (jnp.bfloat16, jnp.int16)])
 def test_cal_aux_loss(check_kernels, dtype, integer):
     def loss(probabilities, assignments):
-        return cal_aux_loss(probabilities, assignments, None, None, 128, False, 8)[0]
+        return cal_aux_loss(probabilities, assignments, None, None, 128, False, 8, implementation="pallas")[0]
 
     check_kernels(loss, ((2**19, 128), dtype), ((2**19, 128), integer), access_bytes=16)
 
@@ -131,7 +131,7 @@ def test_eight_gpus_never_gather_the_logits(mode, step):
 def test_cal_aux_loss_on_eight_gpus(kind):
     args = ((2**16, 128), jnp.float32, "data"), ((2**16, 128), jnp.int32, "data")
     compiled = compile_step(lambda p, a: cal_aux_loss(p, a, None, None, 128, False, 8)[0], gpus(8, kind=kind), *args)
-    assert launches(compiled) == 2 and "all-gather" not in compiled.as_text()
+    assert launches(compiled) == 0 and "all-gather" not in compiled.as_text()
 
 
 def test_an_a100_gets_jnp():
@@ -193,4 +193,4 @@ def test_cuda_gets_one_kernel_each_way_where_they_serve(shape, dtype, options, k
 
 def test_cal_aux_loss_lowers_to_kernels():
     function = jax.jit(lambda p: cal_aux_loss(p, (p > 0.5).astype(jnp.int32), None, None, 60, False, 2))
-    assert kernels_in(function, (100, 60), jnp.bfloat16) == 2
+    assert kernels_in(function, (100, 60), jnp.bfloat16) == 0

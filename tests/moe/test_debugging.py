@@ -60,9 +60,8 @@ def test_checkify_finds_no_bad_index():
     check_step(found)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "tpu"])
-def test_a_symbolic_batch_size(platform):
+def test_a_symbolic_batch_size():
     types = jax.export.symbolic_args_specs(ARGS, "batch, ...")
-    exported = jax.export.export(jax.jit(STEP), platforms=sorted({"cpu", platform}))(*types)
+    exported = jax.export.export(jax.jit(STEP), platforms=["cpu", "cuda", "tpu"])(*types)
     with jax.default_device("cpu"):
         check_step(exported.call(*ARGS))

@@ -107,7 +107,7 @@ def _kernel_suits(op: _RouterOp, site: Site, inputs: Any) -> bool:
     # A group is padded to a whole tile, which would multiply the work on many short sequences.
     many_short = math.prod(site.batch) > 256 and x.size < 1024
     fits = x.shape[-1] in _SERVED_EXPERTS and (op.request.top_k or 0) in _SERVED_TOP_K
-    return fits and not many_short and (x.dtype.itemsize <= 4 or isinstance(op, ColumnSums))
+    return fits and not many_short and x.dtype.itemsize <= 4
 
 
 def _chunks_suit(op: _RouterOp, site: Site, routing: Routing) -> bool:
@@ -214,7 +214,8 @@ class TopKMask(_RouterOp):
 class ColumnSums(_RouterOp):
     """From ``[rows, columns]`` to ``[columns]``."""
 
-    implementations = _KERNEL, _INTERPRETED_KERNEL, _REFERENCE
+    # On an H100, XLA's own reduction was the faster at every size.
+    implementations = _KERNEL._replace(suits=only_by_name), _INTERPRETED_KERNEL, _REFERENCE
 
     def reference(self, inputs: jax.Array) -> jax.Array:
         return reference.column_sums(inputs)
