@@ -24,8 +24,8 @@ class RouterTerm(PartialLoss):
     counts: tuple[str, ...] = ("count", "weights")  # type: ignore[misc]
 
     stack_advice = (
-        "If its entries are layers, call stack.over_layers(). Merging layers would let one's imbalance cancel another's."
-        " Only if the entries are different tokens of the same layers, merge them."
+        "If its entries are layers, call stack.over_layers(). Merging layers would let one's imbalance cancel "
+        "another's. Only if the entries are different tokens of the same layers, merge them."
     )
     stray_axis_advice = (
         f"Look at what the devices there hold. {_JOIN_STAGES} If they hold different tokens of the same layers, return "

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax.experimental import checkify
 from moe import reference
 from moe.reference import assert_close, check, coin, normal
