@@ -1,6 +1,8 @@
 """Host numbers: Python, NumPy or concrete JAX scalars in, Python numbers out, which cannot overflow."""
 
-import math
+import dataclasses
+import sys
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -29,6 +31,26 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def settle_sizes(instance: Any, *, may_be_zero: Collection[str]) -> None:
+    """Checks the sizes and flags of a frozen dataclass, and makes them Python's own. Zero may also be a default."""
+    for field in dataclasses.fields(instance):
+        name, value = field.name, getattr(instance, field.name)
+        if value is field.default:
+            continue
+        if field.type in (bool, bool | None):
+            object.__setattr__(instance, name, as_flag(name, value))
+        elif field.type in (int, int | None):
+            minimum = 0 if field.default == 0 or name in may_be_zero else 1
+            object.__setattr__(instance, name, as_count(name, value, minimum=minimum))
+
+
+def describe(instance: Any) -> str:
+    """The `repr` of a dataclass, without the fields that have their defaults."""
+    values = ((field, getattr(instance, field.name)) for field in dataclasses.fields(instance) if field.init)
+    given = (f"{field.name}={value!r}" for field, value in values if value != field.default)
+    return f"{type(instance).__name__}({', '.join(given)})"
+
+
 def _as_number(name: str, value: Any) -> int | float:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced: FLOPs and MFU are computed on the host, outside jit")
@@ -36,6 +58,6 @@ def _as_number(name: str, value: Any) -> int | float:
     if isinstance(number, bool) or not isinstance(number, int | float):
         found = f"an array of shape {value.shape}" if getattr(value, "shape", ()) else repr(value)
         raise TypeError(f"{name} must be one number, got {found}")
-    if not math.isfinite(number):
+    if not abs(number) <= sys.float_info.max:  # `math.isfinite` overflows on a huge integer.
         raise ValueError(f"{name} must be finite, got {value!r}")
     return number

@@ -1,15 +1,19 @@
 """The command line: FLOPs per token of a config file, and MFU at a given throughput."""
 
 import argparse
+import collections
 import dataclasses
 import json
 import sys
 import warnings
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NoReturn
 
+from jaxloss.mfu.checks import as_count
 from jaxloss.mfu.formulas import flops_breakdown
 from jaxloss.mfu.peaks import peak_flops
+from jaxloss.mfu.readers.files import parse_json
 from jaxloss.mfu.spec import ModelSpec
 from jaxloss.mfu.utilization import compute_mfu
 
@@ -47,6 +51,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--seq-len", type=int, required=True, help="tokens in a row")
     parser.add_argument(
+        "--document-lengths",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="rows are packed with documents like these; the count is then per token that is not padding",
+    )
+    parser.add_argument("--frozen", action="store_true", help="the weights get no gradient, as under LoRA")
+    parser.add_argument(
         "--set",
         type=_stated_field,
         action="append",
@@ -56,7 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     mfu = parser.add_argument_group("MFU")
-    mfu.add_argument("--tokens-per-second", type=float, help="of all the devices together")
+    mfu.add_argument(
+        "--tokens-per-second", type=float, help="of all the devices together; with --document-lengths, without padding"
+    )
     mfu.add_argument("--num-devices", type=int, default=1, help="JAX devices that reach that rate (default: 1)")
     peak = mfu.add_mutually_exclusive_group()
     peak.add_argument("--device", help="a device_kind or short name, such as 'H100 SXM' or 'TPU v6e'")
@@ -71,18 +85,24 @@ def _stated_field(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"expected FIELD=VALUE, got {text!r}")
     try:
         # The error messages show Python's spelling of the constants.
-        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        return name, parse_json({"True": "true", "False": "false", "None": "null"}.get(value, value))
     except json.JSONDecodeError:
         return name, value
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"the value of {name} cannot be read: {error}") from None
 
 
 def _report(args: argparse.Namespace) -> dict[str, Any]:
     spec = ModelSpec.from_config(args.config, **dict(args.set))
-    flops = {}
-    for convention, causal in _CONVENTIONS.items():
-        parts = flops_breakdown(spec, args.seq_len, causal=causal)
-        flops[convention] = dataclasses.asdict(parts) | {"total": parts.total}
-    report = {"model": dataclasses.asdict(spec), "seq_len": args.seq_len, "flops_per_token": flops}
+    lengths = [as_count("--document-lengths", length) for length in args.document_lengths or ()]
+    if max(lengths, default=0) > as_count("seq_len", args.seq_len):
+        raise ValueError(f"a document of {max(lengths)} tokens does not fit a row of --seq-len {args.seq_len}")
+    flops = {
+        convention: _mean_flops(spec, lengths or [args.seq_len], causal, args.frozen)
+        for convention, causal in _CONVENTIONS.items()
+    }
+    run = {"seq_len": args.seq_len, "document_lengths": args.document_lengths, "frozen": args.frozen}
+    report = {"model": dataclasses.asdict(spec), **run, "flops_per_token": flops}
     if args.tokens_per_second is not None:
         peak = args.peak_tflops * 1e12 if args.device is None else peak_flops(args.device, args.dtype)
         mfu = {
@@ -92,10 +112,23 @@ def _report(args: argparse.Namespace) -> dict[str, Any]:
     return report
 
 
+def _mean_flops(spec: ModelSpec, lengths: Sequence[int], causal: bool, frozen: bool) -> dict[str, int]:
+    """By part and in total, for the average token of documents that have these lengths."""
+    sums: collections.Counter[str] = collections.Counter()
+    for length, documents in collections.Counter(lengths).items():
+        parts = vars(flops_breakdown(spec, length, causal=causal, frozen=frozen))
+        sums.update({part: flops * length * documents for part, flops in parts.items()})
+    means = {part: round(Fraction(flops, sum(lengths))) for part, flops in sums.items()}
+    return means | {"total": sum(means.values())}
+
+
 def _table(report: dict[str, Any]) -> str:
     full, causal = report["flops_per_token"].values()
-    rows = [(f"FLOPs per token at {report['seq_len']:,}", "non-causal", "share", "causal")]
+    notes = (", packed" if report["document_lengths"] else "") + (", frozen" if report["frozen"] else "")
+    rows = [(f"FLOPs per token at {report['seq_len']:,}{notes}", "non-causal", "share", "causal")]
     for part, flops in full.items():
+        if part == "other" and not flops:
+            continue
         rows.append((part.replace("_", " "), f"{flops:,}", f"{flops / full['total']:.1%}", f"{causal[part]:,}"))
     if "mfu_percent" in report:
         peak = f"{report['num_devices']} x {report['peak_flops_per_device'] / 1e12:g} TFLOP/s"

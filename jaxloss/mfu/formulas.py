@@ -1,14 +1,23 @@
-"""Training FLOPs per token of a `ModelSpec`. The private functions count forward multiply-adds."""
+"""Training FLOPs per token of a `ModelSpec`."""
 
+import collections
 import dataclasses
+from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxloss.mfu.checks import as_count, as_flag
+from jaxloss.mfu.layers import Projection
+from jaxloss.mfu.layers.work import Work
+from jaxloss.mfu.plain import count_sublayers, plain_sublayers
 from jaxloss.mfu.spec import ModelSpec
 
-# Two FLOPs, done once forward and twice backward: for the gradient of each operand.
-_FLOPS_PER_MULTIPLY_ADD = 6
+
+class Numbers(NamedTuple):
+    """The type that a count is made in: exact fractions on the host, or arrays of floats for a packed batch."""
+
+    of: Callable[[Any], Any]
+    minimum: Callable[[Any, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +25,12 @@ class FlopsBreakdown:
     """Training FLOPs per token, by part of the model.
 
     Attributes:
-        attention_projections: queries, keys, values and output.
-        attention_scores: `QKᵀ` and its product with `V`, the only part that depends on the sequence length.
+        attention_projections: queries, keys, values and output, and the weights of layers that replace attention.
+        attention_scores: `QKᵀ` and its product with `V`, an indexer's scores, and the recurrence of a linear layer.
         mlp: dense MLPs.
         experts: routers, active routed experts and shared experts.
         head: the output head.
+        other: hyper-connections, added embeddings and single projections.
     """
 
     attention_projections: int
@@ -28,13 +38,14 @@ class FlopsBreakdown:
     mlp: int
     experts: int
     head: int
+    other: int = 0
 
     @property
     def total(self) -> int:
         return sum(vars(self).values())
 
 
-def compute_flops_per_token(config: Any, seq_len: int, *, causal: bool = False) -> int:
+def compute_flops_per_token(config: Any, seq_len: int, *, causal: bool = False, frozen: bool = False) -> int:
     """Matmul FLOPs of one training token: three times those of the forward pass.
 
     `6 · (weights that the token multiplies + Σ_layers heads · (key size + value size) · keys attended to)`
@@ -46,86 +57,52 @@ def compute_flops_per_token(config: Any, seq_len: int, *, causal: bool = False) 
         seq_len: tokens in a row.
         causal: a token attends to `w = min(seq_len, window)` keys, as in the PaLM paper (arXiv:2204.02311), or with
             `causal` to `w − w² / (2 · seq_len)`, which leaves out what the causal mask hides.
+        frozen: whether the weights get no gradient, as under LoRA. Their matmuls then cost twice the forward pass's,
+            and attention scores still three times. The adapters' own matmuls are not counted.
 
     >>> gpt2 = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 50257}
     >>> compute_flops_per_token(gpt2, 1024)
     854438400
+    >>> compute_flops_per_token(gpt2, 1024, frozen=True)
+    607374336
     """
-    return flops_breakdown(config, seq_len, causal=causal).total
+    return flops_breakdown(config, seq_len, causal=causal, frozen=frozen).total
 
 
-def flops_breakdown(config: Any, seq_len: int, *, causal: bool = False) -> FlopsBreakdown:
+def flops_breakdown(config: Any, seq_len: int, *, causal: bool = False, frozen: bool = False) -> FlopsBreakdown:
     """`compute_flops_per_token`, by part of the model.
 
     >>> spec = ModelSpec(vocab_size=10, hidden_size=4, num_layers=1, num_heads=2, mlp_dim=16, gated_mlp=False)
     >>> flops_breakdown(spec, 8)
-    FlopsBreakdown(attention_projections=384, attention_scores=384, mlp=768, experts=0, head=240)
+    FlopsBreakdown(attention_projections=384, attention_scores=384, mlp=768, experts=0, head=240, other=0)
     """
-    spec = config if isinstance(config, ModelSpec) else ModelSpec.from_config(config)
-    seq_len, causal = as_count("seq_len", seq_len), as_flag("causal", causal)
-
-    local_layers = _layers_with(spec.window, spec.num_local_layers, spec)
-    projections, scores = 0, 0
-    for is_local, layers in ((True, local_layers), (False, spec.num_layers - local_layers)):
-        weights, per_key = _latent_attention(spec) if spec.kv_lora_rank else _attention(spec, is_local)
-        window = min(spec.window, seq_len) if is_local and spec.window else seq_len
-        projections += layers * weights
-        scores += layers * per_key * _half_pairs(seq_len, window, spec.chunked, causal)
-
-    moe_layers = _layers_with(spec.num_experts, spec.num_moe_layers, spec)
-    return FlopsBreakdown(
-        attention_projections=_FLOPS_PER_MULTIPLY_ADD * projections,
-        attention_scores=round(Fraction(_FLOPS_PER_MULTIPLY_ADD * scores, 2 * seq_len)),
-        mlp=_FLOPS_PER_MULTIPLY_ADD * (spec.num_layers - moe_layers) * _mlp(spec, spec.mlp_dim),
-        experts=_FLOPS_PER_MULTIPLY_ADD * moe_layers * _experts(spec),
-        head=_FLOPS_PER_MULTIPLY_ADD * _head(spec),
-    )
+    spec, length = ModelSpec.from_config(config), Fraction(as_count("seq_len", seq_len))
+    parts = flops_by_part(spec, length, as_flag("causal", causal), as_flag("frozen", frozen), Numbers(Fraction, min))
+    return FlopsBreakdown(**{field.name: round(parts[field.name]) for field in dataclasses.fields(FlopsBreakdown)})
 
 
-def _layers_with(feature: int | None, count: int | None, spec: ModelSpec) -> int:
-    if not feature:
-        return 0
-    return spec.num_layers if count is None else count
+def flops_by_part(spec: ModelSpec, length: Any, causal: bool, frozen: bool, numbers: Numbers) -> dict[str, Any]:
+    """Per token of a document of `length` tokens."""
+    # Like terms are added first, as exact integers, so that an array meets each of them once.
+    coefficients: dict[tuple[Any, ...], int] = collections.Counter()
+    for work, count in _work(spec):
+        passes = work.passes.frozen if frozen else work.passes.trained
+        coefficients[work.part, work.keys, work.longer_than] += 2 * work.multiply_adds * passes * count
+
+    parts: dict[str, Any] = collections.defaultdict(int)
+    for (part, keys, longer_than), flops in coefficients.items():
+        times = 1 if keys is None else keys.per_query(length, causal, numbers.minimum)
+        parts[part] += numbers.of(flops) * times * numbers.of(length > longer_than)
+    return parts
 
 
-def _attention(spec: ModelSpec, is_local: bool) -> tuple[int, int]:
-    """In the projections, and for each key attended to."""
-    head_dim = spec.head_dim or spec.hidden_size // spec.num_heads
-    kv_heads, kv_projections = spec.num_kv_heads or spec.num_heads, 2
-    if not is_local:
-        head_dim = spec.global_head_dim or head_dim
-        kv_heads = spec.global_num_kv_heads or kv_heads
-        kv_projections = 1 if spec.global_keys_are_values else 2
-    projected_heads = 2 * spec.num_heads + kv_projections * kv_heads
-    return spec.hidden_size * projected_heads * head_dim, 2 * spec.num_heads * head_dim
-
-
-def _latent_attention(spec: ModelSpec) -> tuple[int, int]:
-    """As `_attention`. Keys and values are expanded from a low-rank latent; all heads share one rotary key."""
-    width, heads = spec.hidden_size, spec.num_heads
-    plain, rotary, value = spec.qk_nope_head_dim or 0, spec.qk_rope_head_dim or 0, spec.v_head_dim or 0
-    query_size = heads * (plain + rotary)
-    queries = spec.q_lora_rank * (width + query_size) if spec.q_lora_rank else width * query_size
-    keys_and_values = width * rotary + spec.kv_lora_rank * (width + heads * (plain + value))
-    return queries + keys_and_values + heads * value * width, query_size + heads * value
-
-
-def _half_pairs(seq_len: int, window: int, chunked: bool, causal: bool) -> int:
-    """The query-key pairs of one row, in halves, which keeps the area of a causal triangle an integer."""
-    if chunked:
-        chunks, rest = divmod(seq_len, window)
-        return (chunks * window**2 + rest**2) * (1 if causal else 2)
-    return 2 * seq_len * window - (window**2 if causal else 0)
-
-
-def _mlp(spec: ModelSpec, inner: int) -> int:
-    return (3 if spec.gated_mlp else 2) * spec.hidden_size * inner
-
-
-def _experts(spec: ModelSpec) -> int:
-    routers = spec.hidden_size * (spec.num_experts + spec.shared_expert_gate)
-    routed = (spec.num_experts_per_tok or 0) * (spec.expert_dim or spec.mlp_dim)
-    return routers + _mlp(spec, routed + spec.shared_expert_dim)
+def _work(spec: ModelSpec) -> list[tuple[Work, int]]:
+    """The model's matmuls, each with the number of times that a token goes through it."""
+    width, predictions = spec.hidden_size, len(spec.mtp_layers)
+    sublayers = plain_sublayers(vars(spec)) if spec.layers is None else count_sublayers(spec.layers)
+    sublayers += count_sublayers([(Projection(inputs=2 * width, outputs=width), *layer) for layer in spec.mtp_layers])
+    in_layers = [(work, count) for sublayer, count in sublayers.items() for work in sublayer.work(width)]
+    return [*in_layers, (Work("head", _head(spec)), 1 + predictions)]
 
 
 def _head(spec: ModelSpec) -> int:

@@ -1,9 +1,12 @@
 """The description of a model that the formulas read."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxloss.mfu.checks import as_count, as_flag
+from jaxloss.mfu.checks import describe, settle_sizes
+from jaxloss.mfu.layers.sublayer import Layer, as_layers
+from jaxloss.mfu.readers import read_config
 
 # Each of these fields means nothing without the other.
 _NEEDS = {
@@ -25,16 +28,21 @@ _REQUIRES = {
 }
 _AT_MOST = {"num_local_layers": "num_layers", "num_moe_layers": "num_layers", "num_experts_per_tok": "num_experts"}
 _MAY_BE_ZERO = {"num_layers", "num_local_layers", "num_moe_layers", "qk_nope_head_dim", "qk_rope_head_dim"}
+_PLAIN_REQUIRES = ("num_layers", "num_heads", "mlp_dim", "gated_mlp")
+_OF_BOTH_FORMS = {"vocab_size", "hidden_size", "num_layers", "projected_embedding_dim", "layers", "mtp_layers"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """The sizes of a decoder-only transformer that decide its matmul FLOPs.
+    """The sizes of a decoder-only language model that decide its matmul FLOPs.
+
+    A plain decoder, in which every layer is attention and then an MLP or experts, needs `num_layers`, `num_heads`,
+    `mlp_dim` and `gated_mlp`. Any other stack is given as `layers`, in place of all fields that describe a layer.
 
     Attributes:
         vocab_size: columns of the output head.
         hidden_size: width of the residual stream.
-        num_layers: blocks, each of attention and then an MLP or experts.
+        num_layers: layers. With `layers`, it is their number.
         num_heads: query heads.
         mlp_dim: inner width of a dense MLP.
         gated_mlp: whether MLPs and experts have three matrices (SwiGLU, GeGLU) or two.
@@ -54,6 +62,9 @@ class ModelSpec:
         expert_dim: inner width of a routed expert; `mlp_dim` by default.
         shared_expert_dim: summed inner width of the experts that every token goes through.
         shared_expert_gate: whether a learned scalar gates their output (Qwen2-MoE).
+        layers: for each layer, a sequence of sublayers from `jaxloss.mfu.layers`.
+        mtp_layers: the same for each layer of multi-token prediction. Each also costs a projection from twice the
+            model's width, and another pass through the output head.
 
     >>> ModelSpec(vocab_size=256, hidden_size=64, num_layers=2, num_heads=4, mlp_dim=172, gated_mlp=True)
     ModelSpec(vocab_size=256, hidden_size=64, num_layers=2, num_heads=4, mlp_dim=172, gated_mlp=True)
@@ -61,10 +72,10 @@ class ModelSpec:
 
     vocab_size: int
     hidden_size: int
-    num_layers: int
-    num_heads: int
-    mlp_dim: int
-    gated_mlp: bool
+    num_layers: int | None = None
+    num_heads: int | None = None
+    mlp_dim: int | None = None
+    gated_mlp: bool | None = None
     num_kv_heads: int | None = None
     head_dim: int | None = None
     projected_embedding_dim: int | None = None
@@ -89,6 +100,9 @@ class ModelSpec:
     shared_expert_dim: int = 0
     shared_expert_gate: bool = False
 
+    layers: Sequence[Layer] | None = None
+    mtp_layers: Sequence[Layer] = ()
+
     @classmethod
     def from_config(cls, config: Any, /, **stated: Any) -> "ModelSpec":
         """Reads a Flax config or module, or a MaxText or Hugging Face config: an object, a mapping or a path.
@@ -102,21 +116,28 @@ class ModelSpec:
         >>> ModelSpec.from_config(config, gated_mlp=False)
         ModelSpec(vocab_size=256, hidden_size=64, num_layers=2, num_heads=4, mlp_dim=256, gated_mlp=False)
         """
-        from jaxloss.mfu.readers import read_config  # The readers import this module.
-
-        return dataclasses.replace(config, **stated) if isinstance(config, cls) else read_config(config, stated)
+        return dataclasses.replace(config, **stated) if isinstance(config, cls) else cls(**read_config(config, stated))
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if field.type is bool:
-                object.__setattr__(self, name, as_flag(name, value))
-            elif value is not field.default:
-                minimum = 0 if field.default == 0 or name in _MAY_BE_ZERO else 1
-                object.__setattr__(self, name, as_count(name, value, minimum=minimum))
-        self._check_relations(vars(self))
+        settle_sizes(self, may_be_zero=_MAY_BE_ZERO)
+        object.__setattr__(self, "mtp_layers", as_layers("mtp_layers", self.mtp_layers))
+        if self.layers is None:
+            self._check_plain_fields(vars(self))
+        else:
+            self._take_layers(as_layers("layers", self.layers))
 
-    def _check_relations(self, values: dict[str, Any]) -> None:
+    def _take_layers(self, layers: Sequence[Layer]) -> None:
+        for field in dataclasses.fields(self):
+            if field.name not in _OF_BOTH_FORMS and (value := getattr(self, field.name)) != field.default:
+                raise ValueError(f"{field.name}={value} would be ignored: with layers, each sublayer has its own sizes")
+        if self.num_layers not in (None, len(layers)):
+            raise ValueError(f"num_layers={self.num_layers}, but there are {len(layers)} layers: pass num_layers=None")
+        object.__setattr__(self, "layers", layers)
+        object.__setattr__(self, "num_layers", len(layers))
+
+    def _check_plain_fields(self, values: Mapping[str, Any]) -> None:
+        if missing := [name for name in _PLAIN_REQUIRES if values[name] is None]:
+            raise TypeError(f"{' and '.join(missing)} must be given, unless the model is described by layers")
         for name, other in _NEEDS.items():
             if values[name] and not values[other]:
                 raise ValueError(f"{name}={values[name]} needs {other}")
@@ -127,13 +148,12 @@ class ModelSpec:
             if (values[name] or 0) > values[other]:
                 raise ValueError(f"{name}={values[name]} exceeds {other}={values[other]}")
         for name in ("num_kv_heads", "global_num_kv_heads"):
-            if self.num_heads % (values[name] or 1):
+            if values["num_heads"] % (values[name] or 1):
                 raise ValueError(f"{name}={values[name]} does not divide num_heads={self.num_heads}")
-        if self.hidden_size % self.num_heads and not (self.head_dim or self.kv_lora_rank):
+        if self.hidden_size % values["num_heads"] and not (self.head_dim or self.kv_lora_rank):
             raise ValueError(
                 f"num_heads={self.num_heads} does not divide hidden_size={self.hidden_size}: give head_dim"
             )
 
     def __repr__(self) -> str:
-        given = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
-        return f"ModelSpec({', '.join(f'{name}={getattr(self, name)}' for name in given)})"
+        return describe(self)

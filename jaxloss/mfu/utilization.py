@@ -40,12 +40,14 @@ def compute_mfu(
     return mfu
 
 
-def adjusted_mfu(mfu: float, config: Any, seq_len: int) -> float:
+def adjusted_mfu(mfu: float, config: Any, seq_len: int, *, frozen: bool = False) -> float:
     """A non-causal MFU in the causal convention: `mfu · causal FLOPs / non-causal FLOPs`.
+
+    `config`, `seq_len` and `frozen` are those that its FLOPs were counted with.
 
     >>> round(adjusted_mfu(50.0, {"model_type": "gpt2"}, 1024), 2)
     46.69
     """
     spec = ModelSpec.from_config(config)
-    ratio = compute_flops_per_token(spec, seq_len, causal=True) / compute_flops_per_token(spec, seq_len)
-    return as_amount("mfu", mfu, allow_zero=True) * ratio
+    causal, full = (compute_flops_per_token(spec, seq_len, causal=each, frozen=frozen) for each in (True, False))
+    return as_amount("mfu", mfu, allow_zero=True) * (causal / full)

@@ -8,7 +8,6 @@ from jaxloss.mfu.readers.attention import all_but_every, count_local, latent_att
 from jaxloss.mfu.readers.fields import Fields, label, uncountable, unsettled
 from jaxloss.mfu.readers.synonyms import names_of
 from jaxloss.mfu.readers.unread import refuse_unread
-from jaxloss.mfu.spec import ModelSpec
 
 
 class _Kind(NamedTuple):
@@ -28,8 +27,13 @@ _KINDS = {
     "Tunix without its sharding": _Kind("embed_dim hidden_dim head_dim num_kv_heads rope_theta norm_eps", True),
     "Levanter": _Kind("hidden_dim intermediate_dim attn_backend", None),
 }
+# A Levanter config names its model's class. Its Mistral and Mixtral have a `sliding_window`, and do not apply it.
+_LEVANTER_MODELS = {
+    **dict.fromkeys(("llamalmheadmodel", "qwenlmheadmodel", "qwen3lmheadmodel"), _Kind("", True)),
+    **dict.fromkeys(("mistrallmheadmodel", "mixtrallmheadmodel"), _Kind("", True, 1)),
+}
 _OPTIONAL_SIZES = ("num_kv_heads", "global_num_kv_heads", "global_head_dim", "projected_embedding_dim")
-# Gemma 3n and the small Gemma 4s, and encoder-decoders.
+# Gemma 3n and the small Gemma 4s, encoder-decoders, and a Levanter router that runs every expert.
 _NEUTRAL = dict.fromkeys(
     (
         "per_layer_input_dim",
@@ -38,12 +42,15 @@ _NEUTRAL = dict.fromkeys(
         "frac_shared_layers",
         "kv_cache_sharing_config",
         "is_encoder_decoder",
+        "dense_router_gradient",
     )
 )
 
 
-def read(fields: Fields) -> ModelSpec:
+def read(fields: Fields) -> dict[str, Any]:
     kind = next((kind for kind in _KINDS.values() if all(name in fields for name in kind.signature.split())), None)
+    if kind is _KINDS["Levanter"]:
+        kind = _LEVANTER_MODELS.get(label(fields.get("model_type")), kind)
     fields.refuse(_NEUTRAL)
     # Flax's wmt example has the model config of lm1b. Only its module and its training config give it away.
     if hasattr(fields.config, "encode") or "reverse_translation" in fields:
@@ -66,9 +73,8 @@ def read(fields: Fields) -> ModelSpec:
         "global_keys_are_values": bool(fields.flag(*names_of("global_keys_are_values"))),
         "gated_mlp": _gated_mlp(fields, kind),
     }
-    spec = ModelSpec(**values)
-    refuse_unread(fields, spec)
-    return spec
+    refuse_unread(fields, values)
+    return values
 
 
 def _widths(fields: Fields, kind: _Kind | None) -> tuple[int, int]:
@@ -98,7 +104,7 @@ def _num_layers(fields: Fields) -> int:
     # In gemma it is a property, which dataclasses.asdict leaves out.
     if fields.get(*names_of("num_layers")) is None and (kinds := fields.items("attention_types")):
         return len(kinds)
-    return fields.size(*names_of("num_layers"), minimum=0)
+    return fields.layer_count(*names_of("num_layers"))
 
 
 def _head_dim(fields: Fields, num_heads: int) -> int | None:
@@ -134,6 +140,7 @@ def _window(fields: Fields, kind: _Kind | None, num_layers: int) -> dict[str, An
     window = fields.optional(*names_of("window"))
     if fields.flag("use_sliding_window") is False:
         window = None
+        fields.consulted.add("max_window_layers")
     local, listed = fields.optional("num_local_layers"), _listed_local_layers(fields, num_layers)
     local = listed if local is None else local
     if local and not window:

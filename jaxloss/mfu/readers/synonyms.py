@@ -10,7 +10,7 @@ _SYNONYMS = {
     "ffn_hidden_dim dim_feedforward",
     "gated_mlp": "gated use_gated_mlp mlp_gated gated_ffn glu use_glu",
     "num_kv_heads": "n_kv_heads n_kv_head num_key_value_heads kv_heads",
-    "head_dim": "d_head head_size dim_head",
+    "head_dim": "d_head head_size dim_head actual_head_size",
     "window": "sliding_window sliding_window_size window_size attention_window",
     "global_num_kv_heads": "num_global_kv_heads",
     "global_head_dim": "global_key_size",

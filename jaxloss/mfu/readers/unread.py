@@ -1,11 +1,10 @@
 """The guard of the reader of conventional names: a field that it passed over must not be one that shapes the model."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxloss.mfu.readers.fields import Fields, label, uncountable
-from jaxloss.mfu.spec import ModelSpec
 
 _STRUCTURAL = re.compile(
     r"expert|moe|dense_layer|first_k|sparse_step|mlp_only"
@@ -29,7 +28,7 @@ _SWITCHES = {
 }
 
 
-def refuse_unread(fields: Fields, spec: ModelSpec) -> None:
+def refuse_unread(fields: Fields, spec: Mapping[str, Any]) -> None:
     for name in sorted(fields.names() - fields.consulted):
         if _INCIDENTAL.search(name) or not (_STRUCTURAL.search(name) or "att" in name):
             continue
@@ -41,11 +40,11 @@ def refuse_unread(fields: Fields, spec: ModelSpec) -> None:
             )
 
 
-def _changes_model(name: str, value: Any, spec: ModelSpec) -> bool:
+def _changes_model(name: str, value: Any, spec: Mapping[str, Any]) -> bool:
     if not _STRUCTURAL.search(name):
         return not callable(value) and bool(_UNUSUAL_ATTENTION.search(label(value)))
     if value is False:
-        return any(re.search(words, name) and getattr(spec, field) for words, field in _SWITCHES.items())
+        return any(re.search(words, name) and spec.get(field) for words, field in _SWITCHES.items())
     if isinstance(value, float):  # Most are weights of losses.
         return bool(value and re.search("frac|ratio|mult", name))
     if isinstance(value, Sequence):
