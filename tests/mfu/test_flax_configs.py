@@ -30,6 +30,11 @@ LM1B = {"vocab_size": 7, "output_vocab_size": 50, "emb_dim": 32, "num_heads": 4,
 LEVANTER = {"hidden_dim": 32, "intermediate_dim": 72, "num_layers": 6, "num_heads": 4, "attn_backend": None}
 
 
+def levanter(model, **fields):
+    derived = {"model_type": type(f"{model}LMHeadModel", (), {}), "head_dim": None, "actual_head_size": 8}
+    return types.SimpleNamespace(**LEVANTER, **derived, **fields, vocab_size=50)
+
+
 class Transformer(nn.Module):
     vocab_size: int
     d_model: int
@@ -151,6 +156,10 @@ def test_containers(container):
             | {"expert_dim": 9, "shared_expert_dim": 20, "global_head_dim": 32, "global_keys_are_values": True},
         ),
         (LEVANTER | {"vocab_size": 50, "gated_mlp": True, "model_type": Transformer}, DENSE),
+        (levanter("Llama"), DENSE | {"head_dim": 8}),
+        (levanter("Qwen", use_sliding_window=False, sliding_window=8, max_window_layers=4), DENSE | {"head_dim": 8}),
+        (levanter("Mistral", sliding_window=8), DENSE | {"head_dim": 8, "window": 8, "num_local_layers": 0}),
+        (levanter("Mixtral", n_routed_experts=8, num_experts_per_tok=2, n_shared_experts=0), MOE | {"head_dim": 8}),
         (SIZES | {"activation": "swiglu"}, DENSE),
         (SIZES | {"mlp_activations": ("relu",)}, SIZES | {"gated_mlp": False}),
         (DENSE | {"sliding_window": 8}, DENSE | {"window": 8}),

@@ -94,9 +94,14 @@ def test_global_parameter_scale(scale, factors):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"decoder_block": "qwen3_next"}, "qwen3_next.*count_flops"),
-        ({"mtp_num_layers": 1}, "mtp_num_layers"),
-        ({"use_multimodal": True}, "use_multimodal"),
+        ({"decoder_block": "kimi_linear"}, "kimi_linear.*count_flops"),
+        ({"decoder_block": "olmo3", "mtp_num_layers": 1}, "mtp_num_layers"),
+        ({"decoder_block": "gemma3", "use_multimodal": True}, "use_multimodal=False"),
+        ({"decoder_block": "gemma4_small"}, "model_name="),
+        ({"use_indexer": True}, "use_indexer"),
+        ({"mhc_expansion_rate": 4}, "mhc_expansion_rate"),
+        ({"base_num_decoder_layers": 10**9}, "at most 4,096"),
+        ({"mtp_num_layers": 10**9}, "at most 4,096"),
         ({"attention_type": "local_sliding", "sliding_window_size": 8}, "attention_type"),
         ({"num_experts": 8}, "'llama2' has no experts"),
         ({"base_mlp_dim": None}, "no base_mlp_dim"),
