@@ -71,6 +71,13 @@ def test_resolved_config_is_read_by_attribute_and_not_scaled_again():
     assert compute_flops_per_token(HyperParameters(), 4096) == PUBLISHED["Llama-3-8B"]
 
 
+@pytest.mark.parametrize("name", ["gemma-3-4b-it", "Qwen3-30B-A3B"])
+def test_the_text_decoder_of_a_multimodal_model(name):
+    config = MODELS[name] | {"use_multimodal": True, "use_audio": True}
+    spec = ModelSpec.from_config(config, use_multimodal=False, use_audio=False)
+    assert compute_flops_per_token(spec, 4096) == PUBLISHED[name]
+
+
 def test_a_gemma2_block_is_two_layers():
     file = model_file("gemma2", 2304, 8, 4, 9216, 13, 256000, head_dim=256, sliding_window_size=4096)
     assert ModelSpec.from_config(file) == ModelSpec.from_config({"model_type": "gemma2"})

@@ -31,7 +31,7 @@ class Decoder(nn.Module):
 
 def measured(lengths, frozen):
     """The FLOPs of the gradient on documents of these lengths. It reaches the embeddings, as a layer's would."""
-    model, documents = Decoder(), [jax.ShapeDtypeStruct((length, 16), float) for length in lengths]
+    model, documents = Decoder(), [jax.ShapeDtypeStruct((length, 16), jnp.float32) for length in lengths]
     variables = jax.eval_shape(model.init, jax.random.key(0), documents[0])
 
     def loss(variables, documents):
@@ -46,10 +46,12 @@ def test_a_token_costs_what_the_models_gradient_does(frozen):
 
 
 def test_a_lora_step_differs_by_its_adapters_and_its_first_projections():
-    x = jax.ShapeDtypeStruct((11, 16), float)
+    x = jax.ShapeDtypeStruct((11, 16), jnp.float32)
     variables = jax.eval_shape(Decoder().init, jax.random.key(0), x)["params"]
     sizes = [layer["kernel"].shape for layer in variables.values()]
-    adapters = {name: (jnp.zeros((i, 2)), jnp.zeros((2, o))) for name, (i, o) in zip(variables, sizes, strict=True)}
+    adapters = {
+        name: (np.zeros((i, 2), "f"), np.zeros((2, o), "f")) for name, (i, o) in zip(variables, sizes, strict=True)
+    }
 
     def loss(adapters, params, x):
         def adapt(call, args, kwargs, context):
@@ -75,7 +77,7 @@ def test_adjusted_mfu_of_frozen_weights():
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_packed_batch_costs_what_its_documents_do_alone(frozen):
     flops = jax.jit(lambda ids: batch_flops(SPEC, ids, frozen=frozen))(IDS)
-    assert (flops.shape, flops.dtype) == ((), jnp.float32)
+    assert (flops.shape, flops.dtype) == ((), jnp.result_type(float))
     assert flops == measured(LENGTHS, frozen)
 
 
@@ -123,7 +125,7 @@ def test_bad_ids():
     for ids in IDS > 0, IDS * 1.0, 8, None:
         with pytest.raises(TypeError, match="segment_ids must be integers"):
             batch_flops(SPEC, ids)
-    with pytest.raises(ValueError, match="does not fit int32"):
+    with jax.enable_x64(False), pytest.raises(ValueError, match="does not fit int32"):
         batch_flops(SPEC, IDS << 32)
     with pytest.raises(TypeError, match="frozen"):
         batch_flops(SPEC, IDS, frozen="false")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from jaxloss.mfu.readers import flax_configs, huggingface, maxtext
+from jaxloss.mfu.readers import conventional, huggingface, maxtext
 from jaxloss.mfu.readers.fields import Fields
 from jaxloss.mfu.readers.files import load_config_file
 
@@ -24,7 +24,7 @@ def read_config(config: Any, stated: Mapping[str, Any]) -> dict[str, Any]:
     elif huggingface.recognises(fields):
         values = huggingface.read(fields)
     else:
-        values = flax_configs.read(fields)
+        values = conventional.read(fields)
     if ignored := sorted(stated.keys() - fields.consulted):
         raise ValueError(f"stating {', '.join(ignored)} would change nothing: this config is read by other field names")
     return values

@@ -46,6 +46,7 @@ def read(fields: Fields) -> dict[str, Any]:
         _refuse_inherited_sizes(fields)
         fields.defaults = _BASE_YML
     block = _block(fields)
+    fields.consulted.update(("use_multimodal", "use_audio"))  # Stating that they are off is true of what is counted.
     depth = checked_depth("num_decoder_layers", block.layers * resolved_size(fields, "num_decoder_layers"))
     layers = [block.layer(fields, index) for index in range(depth)]
     layers[-1] += block.ending(fields)
