@@ -88,7 +88,7 @@ def _loss_and_gradient(classes: Classes, metrics: bool, logits: jax.Array, *othe
         vocabulary = Vocabulary(logits.shape[-1], split["vocab"], indexable)
         if classes.is_padded:
             logits = jnp.where(jnp.expand_dims(vocabulary.is_real(classes.size), range(scale.ndim)), logits, -jnp.inf)
-        options = jax.tree.map(lambda option: option.astype(scale.dtype), options)
+        options = jax.tree.map(lambda option: jnp.asarray(option, scale.dtype), options)
         request = Request("cross_entropy", metrics=metrics)
         losses, found, gradient = reference.cross_entropy(request, logits, labels, scale, options, vocabulary)
         reported = [getattr(found, name) for name in _REPORTED if metrics]

@@ -96,6 +96,19 @@ class Target(NamedTuple):
 
 
 def _lower(lower: Callable, platform: str, context: Any, *values: Any, call: Any) -> Any:
+    target, module = _target_of(platform, context)
+    # Nothing is differentiated from here on, so an implementation need not say what varies over which axis.
+    types = [aval.update(manual_axis_type=type(aval.manual_axis_type)()) for aval in context.avals_in]
+    kept = len(module.keepalives)
+    with config._check_vma(False):
+        rule = mlir.lower_fun(functools.partial(lower, call, target))
+        results = rule(context.replace(module_context=module, avals_in=types), *values)
+    module.keepalives[kept:] = map(_UntilCompiled, module.keepalives[kept:])
+    return results
+
+
+def _target_of(platform: str, context: Any) -> tuple[Target, Any]:
+    """The target, and the context of the module to lower into."""
     module, axes = context.module_context, context.module_context.axis_context
     for_export = module.lowering_parameters.for_export
     devices = module.backend.devices() if module.backend and not for_export else []
@@ -115,15 +128,7 @@ def _lower(lower: Callable, platform: str, context: Any, *values: Any, call: Any
         calls_back = platform != "other" and not in_shard_map and getattr(config.use_shardy_partitioner, "value", True)
         if calls_back and (axes := _with_devices(axes, devices, context.avals_in[0].sharding.mesh)):
             target, module = target._replace(has_custom_partitioning=True), module.replace(axis_context=axes)
-
-    # Nothing is differentiated from here on, so an implementation need not say what varies over which axis.
-    types = [aval.update(manual_axis_type=type(aval.manual_axis_type)()) for aval in context.avals_in]
-    kept = len(module.keepalives)
-    with config._check_vma(False):
-        rule = mlir.lower_fun(functools.partial(lower, call, target))
-        results = rule(context.replace(module_context=module, avals_in=types), *values)
-    module.keepalives[kept:] = map(_UntilCompiled, module.keepalives[kept:])
-    return results
+    return target, module
 
 
 def _with_devices(axes: Any, devices: list[Any], typed_mesh: Any) -> Any:

@@ -22,6 +22,7 @@ from jaxloss.ops.partition import Dims, Split
 
 def apply(op: Op, inputs: Any) -> Any:
     """The results of `op`, under any transformation and on any mesh."""
+    inputs = jax.tree.map(jax.numpy.asarray, inputs)  # under disable_jit, Python scalars get this far
     leaves, tree = jax.tree.flatten(mesh.vary_alike(inputs, sum(op.manual_split().values(), ())))
     call = Call(op, tree)
     return call.result_tree(leaves).unflatten(_op_p.bind(*leaves, call=call))

@@ -13,6 +13,7 @@ from jaxloss.ops.head.chunked import Loop
 from jaxloss.ops.head.contract import Head, Inputs, Request, Results, map_token_results, map_tokens
 from jaxloss.ops.head.matmuls import Matmuls
 from jaxloss.ops.op import Site
+from jaxloss.ops.partition import mesh_of
 
 
 def run(request: Request, site: Site, inputs: Inputs) -> Results:
@@ -36,6 +37,7 @@ def run(request: Request, site: Site, inputs: Inputs) -> Results:
     def of_group(group: Inputs) -> Results:
         return Loop(request, site, group, Matmuls, ("group",)).run()
 
+    inputs = inputs._replace(head=_whole_along_width(inputs.head), teacher=_whole_along_width(inputs.teacher))
     in_axes = map_tokens(lambda _: 0, inputs, jax.tree.map(lambda _: None, inputs))
     results = jax.vmap(of_group, (in_axes,), axis_name="group")(map_tokens(cut, inputs))
     loss, d_kernel, d_bias, odds = jax.tree.map(
@@ -43,6 +45,14 @@ def run(request: Request, site: Site, inputs: Inputs) -> Results:
     )
     results = map_token_results(join, results)
     return Results(loss, results.statistics, Head(results.gradients.hidden, d_kernel, d_bias), odds)
+
+
+def _whole_along_width(head: Head) -> Head:
+    """Has XLA gather a kernel that is split along ``H``, as in FSDP, once instead of in every chunk."""
+    if head.kernel is None or (device_mesh := mesh_of(jax.typeof(head.kernel))).empty:
+        return head
+    sharding = jax.NamedSharding(device_mesh, jax.P(None, jax.P.UNCONSTRAINED))
+    return head._replace(kernel=jax.lax.with_sharding_constraint(head.kernel, sharding))
 
 
 def _common_factor(size: Any, devices: int) -> int:
