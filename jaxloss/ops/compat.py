@@ -160,13 +160,13 @@ class _UntilCompiled:
 
 def fusion_boundary(x: jax.Array) -> jax.Array:
     """`x`, which XLA's CPU backend then computes once instead of inside each operation that reads it."""
-    can_scatter = x.ndim and x.dtype.itemsize >= 4 and not any(jax.typeof(x).sharding.spec)
-    if not _JAX_0_10 or not can_scatter or not all(isinstance(size, int) and size for size in x.shape):
+    can_scatter = x.dtype.itemsize >= 4 and not any(jax.typeof(x).sharding.spec)
+    if not _JAX_0_10 or not can_scatter or not all(isinstance(n, int) and n for n in x.shape) or x.shape[-1] < 2:
         return lax.optimization_barrier(x)
-    # JAX 0.10 fuses across barriers, but not across a scatter, even one that lands nowhere. In 16 bits that costs
+    # JAX 0.10 fuses across barriers, but not across a scatter, even one that changes nothing. In 16 bits that costs
     # a float32 copy.
-    nowhere = tuple(np.array([size, size + 1]) for size in x.shape)
-    return x.at[nowhere].set(0, mode="drop", unique_indices=True)
+    two_entries = (*[np.array([0, 0])] * (x.ndim - 1), np.array([0, 1]))
+    return x.at[two_entries].multiply(1, unique_indices=True)
 
 
 # Mosaic GPU. Importing Pallas is slow, so only a kernel's own code does it.

@@ -136,13 +136,22 @@ class Logits:
             odds, sums = formulas.odds_and_sums(raw, shift, matmuls.request, matmuls.options)
             return Summary(odds.astype(matmuls.backward) if keep else None, sums, raw.max(-1))
 
+        def summary_in_runs(shift: jax.Array) -> Summary:
+            # XLA would split so long a sum in two by itself, and then write the odds in a pass of their own.
+            run = math.gcd(self.raw.shape[1], 512) if matmuls.vocabulary.indexable else self.raw.shape[1]
+            odds, sums, top, _ = summary(others().reshape(len(shift), -1, run), shift[:, None])
+            sums, top = lax.optimization_barrier((sums, top))
+            return Summary(
+                odds.reshape(self.raw.shape) if keep else None, jax.tree.map(lambda x: x.sum(1), sums), top.max(1)
+            )
+
         if not matmuls.on_gpu:  # a CPU makes a pass for each sum anyway, and a TPU takes the maximum in the matmul
             shift = shift_for((raw := others()).max(-1), 0.0)
             return summary(raw, shift), shift
         # With the shift known in advance, a GPU reads the logits once. The loop runs once or not at all, in place.
-        first = summary(others(), guess)
+        first = summary_in_runs(guess)
         shift = shift_for(first.top, HEADROOM)
-        again = lambda carry: (jnp.bool_(False), summary(others(), shift))  # noqa: E731
+        again = lambda carry: (jnp.bool_(False), summary_in_runs(shift))  # noqa: E731
         return lax.while_loop(lambda carry: carry[0], again, ((shift > guess).any(), first))[1], shift
 
     def gradients(self, shift: jax.Array, terms: Coefficients) -> jax.Array:
