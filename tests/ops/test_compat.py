@@ -1,0 +1,91 @@
+"""What `compat` assumes of JAX's internals. A failure here names the assumption that a new JAX has broken."""
+
+import pickle
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType
+from support import make_mesh, place
+
+from jaxloss.ops import compat
+
+SEEN = []
+
+
+def _lower(call, target, x):
+    SEEN.append((target, jax.typeof(x)))
+    return [call * x]
+
+
+_scale_p = compat.new_primitive(
+    "scale",
+    result_types=lambda call, types: list(types),
+    batch=lambda call, arrays, axes: _scale_p.bind(jnp.moveaxis(*arrays, *axes, 0), call=call),
+    jvp=lambda call, arrays, tangents: (_scale_p.bind(*arrays, call=call), _scale_p.bind(*tangents, call=call)),
+    transpose=lambda call, types, arrays, cotangents: _scale_p.bind(*cotangents, call=call),
+    lower=_lower,
+)
+
+
+def triple(x):
+    return _scale_p.bind(x, call=3)[0]
+
+
+def test_a_primitive_has_all_its_rules():
+    x = jnp.arange(6.0).reshape(2, 3)
+    np.testing.assert_array_equal(jax.vmap(jax.grad(lambda x: triple(x) @ x), 1, 1)(x), 6 * x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "manual", "auto_axes", "calls_back"),
+    [
+        (AxisType.Auto, set(), (4, 2), True),
+        (AxisType.Explicit, set(), (), False),
+        (AxisType.Auto, {"data"}, (2,), False),
+        (AxisType.Auto, {"data", "model"}, (), False),
+    ],
+)
+def test_lowering_sees_the_mesh_and_no_varying_axes(kind, manual, auto_axes, calls_back):
+    mesh = make_mesh(kind, data=4, model=2)
+    function = jax.shard_map(triple, mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names=manual)
+    jax.jit(function if manual else lambda x: triple(x)).lower(place(np.ones(8), mesh, P("data")))
+    target, type_ = SEEN.pop()
+    assert target == compat.Target("cpu", auto_axes=auto_axes, has_custom_partitioning=calls_back)
+    assert not type_.manual_axis_type.varying
+
+
+def test_lowering_knows_an_export_and_a_tpu():
+    x = place(np.ones(8), make_mesh(data=8), P("data"))
+    jax.export.export(jax.jit(lambda x: triple(x)), platforms=["cuda"])(x)
+    assert SEEN.pop()[0] == compat.Target("cuda", auto_axes=(8,))
+    jax.jit(lambda x: triple(x)).trace(x).lower(lowering_platforms=("tpu",))
+    assert SEEN.pop()[0] == compat.Target("other", auto_axes=(8,))
+
+
+def test_callbacks_are_left_out_of_a_pickle():
+    assert pickle.loads(pickle.dumps(compat._UntilCompiled(lambda: None))) == ()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is for CPUs")
+def test_a_fusion_boundary_reaches_the_gradient():
+    def transposed(x):
+        return jax.linear_transpose(compat.fusion_boundary, x)(jnp.sin(x))[0]
+
+    text = jax.jit(lambda x: jnp.cos(transposed(x))).lower(jnp.ones((64, 64))).compile().as_text()
+    assert not any("sine(" in part and " cosine(" in part and " sine(" in part for part in text.split("\n\n")[1:-2])
+
+
+def test_mosaic_has_the_private_names():
+    assert compat.tiled_layout(((32, 16), (8, 16), (4,)), warp_dims=(-5,), lane_dims=(-3, -2)).args[1] == (-5,)
+    assert not compat.interpreter_params().detect_races
+
+
+def test_no_other_file_reaches_into_jax():
+    package = Path(compat.__file__).parents[1]
+    private = re.compile(r"jax\._src|jax\.interpreters|__version")
+    assert [path.name for path in package.rglob("*.py") if private.search(path.read_text("utf-8"))] == ["compat.py"]
