@@ -13,7 +13,12 @@ from jax import lax
 import jaxloss
 
 RNG = np.random.default_rng(0)
+LOAD = np.arange(1, 65)
 HEAD_LENGTHS, ROUTER_LENGTHS = (1, 32, 320), (1, 512, 5120)
+
+GPT2 = jaxloss.ModelSpec.from_config({"model_type": "gpt2"})
+FLOPS_OF_ONE = float(jaxloss.compute_flops_per_token(GPT2, 1))
+FLOPS_PER_KEY = jaxloss.compute_flops_per_token(GPT2, 2) - FLOPS_OF_ONE
 
 
 class Case(NamedTuple):
@@ -98,10 +103,40 @@ def logits_with_metrics(total, hidden, labels):
     return cross_entropy(total, logits, labels) + mean(total, logits.argmax(-1) == labels, labels != -100)
 
 
-def balance(total, logits, mask):
-    chosen = jax.nn.one_hot(lax.top_k(logits, 4)[1], logits.shape[-1]).sum(-2)
-    share, probability = (total(jnp.where(mask[..., None], x, 0).sum((0, 1))) for x in (chosen, jax.nn.softmax(logits)))
-    return logits.shape[-1] * (share @ probability) / 4 / total(mask.sum()) ** 2
+def chosen(logits):
+    return jax.nn.one_hot(lax.top_k(logits, 4)[1], logits.shape[-1]).sum(-2)
+
+
+def sqrt_softplus(logits):
+    scores = jnp.sqrt(jax.nn.softplus(logits))
+    return scores / scores.sum(-1, keepdims=True)
+
+
+def balance(total, logits, mask, score=jax.nn.softmax, load=None):
+    def token_mean(x):
+        return total(jnp.where(mask[..., None], x, 0).sum((0, 1))) / total(mask.sum())
+
+    share = token_mean(chosen(logits)) / 4 if load is None else load / load.sum()
+    return logits.shape[-1] * share @ token_mean(score(logits))
+
+
+def z_loss(total, logits, mask):
+    return mean(total, jax.nn.logsumexp(logits, -1) ** 2, mask)
+
+
+def packed_balance(total, logits, ids):
+    per_document = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=ids.shape[1] + 2))
+    lengths = per_document(jnp.ones(ids.shape), ids)
+    products = (per_document(chosen(logits), ids) * per_document(jax.nn.softmax(logits), ids)).sum(-1)
+    return mean(total, logits.shape[-1] * products / 4 / jnp.maximum(lengths, 1) ** 2, lengths > 0)
+
+
+def jaxloss_balance(logits, mask=None, **options):
+    return jaxloss.load_balancing_loss(logits, top_k=4, mask=mask, **options).compute()
+
+
+def layer_by_layer(logits, mask):
+    return jax.vmap(lambda x: jaxloss.load_balancing_loss(x, top_k=4, mask=mask), 2)(logits).over_layers().compute()
 
 
 def accumulate(total, x, mask):
@@ -120,6 +155,12 @@ def merged(x, mask):
 
 def packed(x, mask, ids):
     return jaxloss.sequence_mean(x, mask, segment_ids=ids).compute()
+
+
+def packed_flops(total, ids):
+    """Without causal masking, a document's FLOPs are quadratic in its length."""
+    lengths = jax.vmap(functools.partial(jnp.bincount, length=ids.shape[1] + 2))(ids)[:, 1:].astype(float)
+    return (lengths * (FLOPS_OF_ONE + FLOPS_PER_KEY * (lengths - 1))).sum()[None]
 
 
 def tokens(n):
@@ -208,12 +249,37 @@ CASES = {
     "`token_log_probs`": Case(
         lambda x, y: jaxloss.token_log_probs(x, kernel(), y), log_probs, head_inputs, HEAD_LENGTHS
     ),
-    "`load_balancing_loss`": Case(
-        lambda x, m: jaxloss.load_balancing_loss(x, top_k=4, mask=m).compute(), balance, router_inputs, ROUTER_LENGTHS
+    "`load_balancing_loss`": Case(jaxloss_balance, balance, router_inputs, ROUTER_LENGTHS),
+    "`load_balancing_loss`, sqrtsoftplus": Case(
+        functools.partial(jaxloss_balance, score="sqrtsoftplus"),
+        functools.partial(balance, score=sqrt_softplus),
+        router_inputs,
+        ROUTER_LENGTHS,
+    ),
+    "`load_balancing_loss`, given load": Case(
+        functools.partial(jaxloss_balance, load=LOAD[None]),
+        functools.partial(balance, load=LOAD),
+        router_inputs,
+        ROUTER_LENGTHS,
+    ),
+    "`load_balancing_loss`, packed": Case(
+        lambda x, ids: jaxloss_balance(x, segment_ids=ids, scope="sequence"),
+        packed_balance,
+        lambda n: [floats(8, n, 64), segments(n)],
+        ROUTER_LENGTHS,
+    ),
+    "`over_layers`, of two": Case(
+        layer_by_layer,
+        lambda total, x, m: jax.vmap(lambda x: balance(total, x, m), 2)(x).mean(),
+        lambda n: [floats(8, n, 2, 64), mask(n)],
+        ROUTER_LENGTHS,
     ),
     "`router_z_loss`": Case(
-        lambda x, m: jaxloss.router_z_loss(x, mask=m).compute(),
-        lambda total, x, m: mean(total, jax.nn.logsumexp(x, -1) ** 2, m),
+        lambda x, m: jaxloss.router_z_loss(x, mask=m).compute(), z_loss, router_inputs, ROUTER_LENGTHS
+    ),
+    "`router_losses`": Case(
+        lambda x, m: sum(jaxloss.compute(jaxloss.router_losses(x, top_k=4, mask=m))),
+        lambda *args: balance(*args) + z_loss(*args),
         router_inputs,
         ROUTER_LENGTHS,
     ),
@@ -229,4 +295,5 @@ CASES = {
         lambda n: [floats(8, n), abs(labels(n))],
         (8, 256, 2560),
     ),
+    "`batch_flops`": Case(lambda ids: jaxloss.batch_flops(GPT2, ids)[None], packed_flops, lambda n: [segments(n)]),
 }

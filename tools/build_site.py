@@ -19,7 +19,7 @@ BUILD = ROOT / "build"
 # A page that is not here goes at the end of the first section.
 SECTIONS = {
     "Guides": ["normalisation", "cross-entropy", "post-training", "moe", "examples", "moving"],
-    "FLOPs and speed": ["mfu", "throughput", "counting", "benchmarks"],
+    "FLOPs and speed": ["mfu", "models", "throughput", "counting", "benchmarks"],
     "Reference": ["api", "architecture", "changelog"],
 }
 _CODE = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
