@@ -19,6 +19,7 @@ def assert_split_invariant(
     has_aux: bool = False,
     wrt: Any = None,
     tolerance: float | None = None,
+    **kwargs: Any,
 ) -> None:
     """Raise an ``AssertionError`` that names the cut, if the loss or gradient of `loss_fn` depends on one.
 
@@ -37,25 +38,29 @@ def assert_split_invariant(
     Traceback (most recent call last):
     AssertionError: With 2 strided micro-batches, loss is off by 0.375, where the whole batch's reaches 0.375.
     """
-    params, batch = jax.device_get((params, batch))
+    batch = jax.device_get(batch)
+    # Only arrays can pass through jit, and an Equinox module holds functions too.
+    leaves, structure = jax.tree.flatten(params)
+    arrays = {i: jax.device_get(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
     if len(sizes) != 1 or min(sizes) < (2,):
         raise ValueError(f"batch must have two or more rows, as many in every leaf, but has {sorted(sizes)}.")
 
     def step(**options: Any) -> Callable[[Any, Any], dict[str, Any]]:
-        def run(params: Any, batch: Any) -> dict[str, Any]:
-            loss, grads = value_and_grad(loss_fn, has_aux=has_aux, wrt=wrt, **options)(params, batch, *args)
+        def run(arrays: dict[int, Any], batch: Any) -> dict[str, Any]:
+            params = jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+            loss, grads = value_and_grad(loss_fn, has_aux=has_aux, wrt=wrt, **options)(params, batch, *args, **kwargs)
             return {"loss": loss[0] if has_aux else loss, "gradient": grads}
 
         return run
 
     with jax.default_matmul_precision("highest"):
-        whole = jax.device_get(jax.jit(step())(params, batch))
+        whole = jax.device_get(jax.jit(step())(arrays, batch))
         chex.assert_tree_all_finite(whole)
         if tolerance is None:
             tolerance = 1e-4 if all(leaf.dtype.itemsize >= 4 for leaf in jax.tree.leaves(whole)) else 3e-2
         for name, run, order in _cuts(step, rows=sizes.pop()[0]):
-            result = jax.device_get(run(params, jax.tree.map(lambda leaf, order=order: leaf[order], batch)))
+            result = jax.device_get(run(arrays, jax.tree.map(lambda leaf, order=order: leaf[order], batch)))
             for part in ("loss", "gradient"):
                 _compare(f"With {name}, {part}", result[part], whole[part], tolerance)
 

@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,3 +36,13 @@ def test_refuses_what_would_pass_without_checking_anything():
         assert_split_invariant(lambda w, x: jaxloss.masked_mean(w * x), 1.0, np.ones(1))
     with pytest.raises(AssertionError, match="non-finite"):
         assert_split_invariant(lambda w, x: jaxloss.masked_mean(w * x), jnp.nan, np.ones(2))
+
+
+def test_takes_equinox_modules_and_keywords():
+    def loss_fn(model, x, *, pooled):
+        return jaxloss.masked_mean(jax.vmap(model)(x - x.mean() if pooled else x) ** 2)
+
+    model, x = eqx.nn.MLP(1, 1, 4, 1, key=jax.random.key(0)), np.array([[1.0], [5.0]])
+    assert_split_invariant(loss_fn, model, x, pooled=False)
+    with pytest.raises(AssertionError, match="2 strided micro-batches"):
+        assert_split_invariant(loss_fn, model, x, pooled=True)

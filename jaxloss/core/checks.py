@@ -76,7 +76,7 @@ def sanitize_weights(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
     if weights.dtype == bool:
         return weights
     weights = jax.lax.stop_gradient(weights).astype(dtype)
-    return jnp.where((weights >= 0) & (weights < jnp.inf), weights, jnp.nan)
+    return weights * nan_unless((weights >= 0) & (weights < jnp.inf), dtype)
 
 
 def concrete(array: jax.Array) -> np.ndarray | None:

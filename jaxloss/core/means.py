@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxloss.core import mesh
+from jaxloss.core import agreement, mesh
 from jaxloss.core.checks import (
     accumulation_dtype,
     as_array,
@@ -32,7 +32,7 @@ def total_weight(weights: jax.Array) -> jax.Array:
     """The sum of `weights`: an integer if they are boolean."""
     if weights.dtype != bool:
         return weights.sum()
-    if weights.size >= 2**31:
+    if isinstance(weights.size, int) and weights.size >= 2**31:
         raise ValueError(f"A piece of {weights.size} tokens is too many to count in int32: merge smaller pieces.")
     return weights.sum(dtype=jnp.int32)
 
@@ -61,7 +61,7 @@ class Regularizer(Mean):
         if not axes:
             return self
         # Devices that disagree each saw a shard of the parameters, and their mean would be a plausible wrong number.
-        agreed = self * nan_unless(mesh.nearly_equal(self.share_of(self), axes), self.tallies["total"].high.dtype)
+        agreed = self * nan_unless(agreement.nearly_equal(self.share_of(self), axes), self.tallies["total"].high.dtype)
         return jax.tree.map(lambda word: word / lax.axis_size(axes), mesh.psum(agreed, axes))
 
     def _compute_over(self, axes: Axes) -> jax.Array:
@@ -92,7 +92,8 @@ def _masked_mean(values: jax.Array, weights: jax.Array | None) -> Mean:
 def regularizer(value: ArrayLike) -> PartialLoss:
     """A scalar term that does not depend on the batch, such as a penalty on parameters, counted once per step.
 
-    It must be the same on every device, and gives NaN if it is not: ``psum`` a penalty on sharded parameters first.
+    It must be the same in every micro-batch and on every device, or the step's loss and gradient are NaN. ``psum`` a
+    penalty on sharded parameters first.
 
     >>> print(regularizer(0.5).merge(regularizer(0.5)).compute())
     0.5
@@ -113,7 +114,8 @@ def mean_global_loss(
     Args:
       loss: the mean over this micro-batch's tokens.
       micro_batch_tokens: their number. If it is 0 the result is 0, even when `loss` is NaN.
-      total_tokens: the number in the whole step. If it is not positive, `loss` is returned.
+      total_tokens: the number in the whole step. If it is not positive, `loss` is returned. Otherwise it must be at
+        least `micro_batch_tokens`.
       fsdp_size: the number of pieces that the caller's loop averages gradients over.
 
     >>> print(mean_global_loss(4.0, 1, 4, 1) + mean_global_loss(1.0, 3, 4, 1))
@@ -126,7 +128,10 @@ def mean_global_loss(
         raise ValueError(f"micro_batch_tokens is {micro_batch_tokens}, but must not be negative.")
     if (known := _known(pieces)) is not None and not known > 0:
         raise ValueError(f"fsdp_size is {fsdp_size}, but must be positive.")
-    return _mean_global_loss(loss, tokens, _as_count("total_tokens", total_tokens), pieces)
+    total = _as_count("total_tokens", total_tokens)
+    if (known := _known(tokens)) is not None and (whole := _known(total)) is not None and _exceeds(known, whole):
+        raise ValueError(f"micro_batch_tokens is {known}, but total_tokens, which must include them, is only {whole}.")
+    return _mean_global_loss(loss, tokens, total, pieces)
 
 
 @jax.jit
@@ -134,8 +139,12 @@ def _mean_global_loss(loss: jax.Array, *counts: ArrayLike) -> jax.Array:
     dtype = accumulation_dtype(loss.dtype)
     tokens, total, pieces = (lax.stop_gradient(jnp.asarray(count, dtype)) for count in counts)
     scale = jnp.where(total <= 0, 1, divide(tokens, total) * pieces)
-    scale = jnp.where((tokens >= 0) & (pieces > 0), scale, jnp.nan)
+    scale *= nan_unless((tokens >= 0) & (pieces > 0) & ~_exceeds(tokens, total), dtype)
     return (jnp.where(scale == 0, 0, loss).astype(dtype) * scale).astype(loss.dtype)
+
+
+def _exceeds(tokens: Any, total: Any) -> Any:
+    return (total > 0) & (tokens > total * (1 + 1e-5))  # sums of weights depend a little on their order
 
 
 def _as_count(name: str, value: Any) -> float | jax.Array:

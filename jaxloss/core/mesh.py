@@ -104,14 +104,6 @@ def is_first(axes: Axes) -> jax.Array | bool:
     return lax.axis_index(axes) == 0 if axes else True
 
 
-def nearly_equal(values: jax.Array, axes: Axes) -> jax.Array:
-    """Whether all of `values`, on all devices along `axes`, are one number but for rounding."""
-    values = lax.stop_gradient(values)
-    bounds = jnp.stack([values.max(), -values.min()])
-    highest, negated_lowest = lax.pmax(vary(bounds, axes), axes) if axes else bounds
-    return (highest == -negated_lowest) | (highest + negated_lowest <= 1e-5 * jnp.abs(highest))
-
-
 def settle(update: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """`tree`, typed as varying over every axis that repeating `update` would make it vary over."""
     while manual_axes() and jax.tree.leaves(tree):

@@ -69,6 +69,9 @@ class PartialLoss:
     def __init_subclass__(cls) -> None:
         pytrees.register(cls, ("tallies",), ("shared_axes",))
 
+    def __post_init__(self) -> None:
+        pytrees.introduce_to_flax(type(self), ("tallies",))
+
     @classmethod
     def of(cls, **totals: ArrayLike) -> Self:
         """The piece with these totals."""

@@ -1,5 +1,8 @@
-"""Registering jaxloss's dataclasses as pytrees."""
+"""Registering jaxloss's dataclasses as pytrees, and with Flax's serialisation."""
 
+import dataclasses
+import functools
+import sys
 from typing import Any
 
 import jax
@@ -23,3 +26,26 @@ def register(cls: type, data: tuple[str, ...], static: tuple[str, ...] = ()) -> 
         return cls(*children, *structure[1:])
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+
+def introduce_to_flax(cls: type, data: tuple[str, ...]) -> None:
+    """Let ``flax.serialization`` save and restore the `data` fields of `cls`, if the program has imported it by now.
+
+    Flax knows only the classes that are registered with it, and jaxloss does not import it.
+    """
+    if "flax.serialization" in sys.modules:
+        _register_with_flax(cls, data)
+
+
+@functools.cache
+def _register_with_flax(cls: type, data: tuple[str, ...]) -> None:
+    from flax import serialization
+
+    def save(node: Any) -> dict[str, Any]:
+        return {name: serialization.to_state_dict(getattr(node, name)) for name in data}
+
+    def restore(node: Any, saved: dict[str, Any]) -> Any:
+        fields = {name: serialization.from_state_dict(getattr(node, name), saved[name], name) for name in data}
+        return dataclasses.replace(node, **fields)
+
+    serialization.register_serialization_state(cls, save, restore, override=True)

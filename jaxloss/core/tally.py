@@ -29,6 +29,9 @@ class Tally:
     high: jax.Array
     low: jax.Array
 
+    def __post_init__(self) -> None:
+        pytrees.introduce_to_flax(type(self), ("high", "low"))
+
     @classmethod
     def of(cls, value: ArrayLike) -> Self:
         if not isinstance(value, int):

@@ -1,5 +1,6 @@
 """Cutting a batch into micro-batches, and looping over them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,16 +13,44 @@ Carry = TypeVar("Carry")
 FIRST = np.int32(0)  # typed like the loop index, so that both share one trace
 
 
-def cut(batch: Any, microbatches: int) -> Callable[[Any], Any]:
-    """The function from ``i`` to rows ``i, i + microbatches, …`` of every leaf.
+class Cut:
+    """A batch whose micro-batch ``i`` has rows ``i, i + microbatches, …`` of every leaf.
 
     The stride gives every micro-batch rows from every device, so no data moves. Contiguous blocks would be gathered.
     """
-    if microbatches == 1:
-        return lambda index: batch
-    _check_rows(batch, microbatches)
-    grouped = jax.tree.map(lambda x: jnp.reshape(x, (x.shape[0] // microbatches, microbatches, *x.shape[1:])), batch)
-    return lambda index: jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), grouped)
+
+    def __init__(self, batch: Any, microbatches: int) -> None:
+        self.microbatches = microbatches
+        self._leaves, self._structure = jax.tree.flatten(batch)
+        # A batch that is not cut may hold anything, and only its arrays can be traced.
+        self.arrays = [leaf if isinstance(leaf, jax.Array | np.ndarray | float) else None for leaf in self._leaves]
+        if microbatches > 1:
+            _check_rows(batch, microbatches)
+            self.arrays = [
+                jnp.reshape(x, (x.shape[0] // microbatches, microbatches, *x.shape[1:])) for x in self._leaves
+            ]
+
+    def rows(self, index: Any) -> list[Any]:
+        """The arrays of one micro-batch."""
+        if self.microbatches == 1:
+            return self.arrays
+        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), self.arrays)
+
+    def as_batch(self, rows: list[Any]) -> Any:
+        return jax.tree.unflatten(
+            self._structure, [leaf if x is None else x for x, leaf in zip(rows, self._leaves, strict=True)]
+        )
+
+    def sweep(self, body: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry) -> tuple[Carry, Any]:
+        """``lax.scan`` of `body` over micro-batch indices. A single one runs directly, so eager calls stay eager."""
+        if self.microbatches > 1:
+            return lax.scan(body, carry, jnp.arange(self.microbatches, dtype=jnp.int32))
+        carry, output = body(carry, FIRST)
+        return carry, stack_of_one(output)
+
+
+def stack_of_one(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.expand_dims(x, 0), tree)
 
 
 def _check_rows(batch: Any, microbatches: int) -> None:
@@ -35,19 +64,11 @@ def _check_rows(batch: Any, microbatches: int) -> None:
             )
         rows[name] = leaf.shape[0]
         sharding = jax.typeof(leaf).sharding
-        per_device = sharding.shard_shape(leaf.shape)[0] if any(sharding.spec) else leaf.shape[0]
-        if per_device % microbatches:
+        per_device = leaf.shape[0] // math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[0]))
+        if per_device % microbatches != 0:
             raise ValueError(
                 f"{name} has {per_device} rows on this device, which microbatches={microbatches} does not divide. "
                 "Pad it with ignored rows, or choose a divisor."
             )
     if len(set(rows.values())) > 1:
         raise ValueError(f"Every leaf of batch must have the same number of rows, but they have {rows}.")
-
-
-def sweep(body: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, microbatches: int) -> tuple[Carry, Any]:
-    """``lax.scan`` of `body` over micro-batch indices. A single one runs directly, so that eager calls stay eager."""
-    if microbatches > 1:
-        return lax.scan(body, carry, jnp.arange(microbatches, dtype=jnp.int32))
-    carry, output = body(carry, FIRST)
-    return carry, jax.tree.map(lambda x: jnp.expand_dims(x, 0), output)

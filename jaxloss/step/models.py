@@ -1,46 +1,146 @@
-"""What a step differentiates: a pytree of parameters, or a Flax NNX module with state of its own."""
+"""The arguments of ``loss_fn`` as arrays: parameters to differentiate, and state that a call may change."""
 
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+from jaxloss.core.mesh import Axes
 
 
 class Model:
-    """Parameters to differentiate, and state that a call may change. A plain pytree has no such state."""
+    """`params` and the further `arguments` of a step, in which arrays, NNX objects and Equinox modules may mix.
 
-    state: Any = ()
-    rewrites_params = False
-    """Whether a call may have assigned to a parameter."""
+    Attributes:
+      params: what is differentiated, arranged like the gradient. An NNX object has become a ``State``, and what is not
+        a float array in an Equinox module has become ``None``.
+      state: the other variables of the NNX objects in `params`, and all variables of those in `arguments`.
+    """
 
-    def __init__(self, params: Any) -> None:
-        self.params = params
+    def __init__(self, params: Any, arguments: Any, wrt: Any) -> None:
+        self._trained, self._frozen = _Tree(params, wrt), _Tree(arguments, wrt=False)
+        leaves = self._trained.with_objects(self._trained.params)
+        self._is_static = _static_leaves(params)
+        self.params = jax.tree.unflatten(
+            self._trained.structure,
+            [None if static else leaf for leaf, static in zip(leaves, self._is_static, strict=True)],
+        )
+        self.state = self._trained.state, self._frozen.state
+        self._check(params, wrt)
+
+    @property
+    def assigns_params(self) -> bool:
+        """Whether a call may have assigned to a parameter."""
+        return self._trained.graph is not None and self._trained.graph.assigns_params
 
     def call(
-        self, function: Callable[[Any], Any], params: Any, state: Any, own_key: Callable[[jax.Array], jax.Array]
+        self, function: Callable[[Any, Any], Any], params: Any, state: Any, own_key: Callable[[jax.Array], jax.Array]
     ) -> tuple[Any, Any, Any]:
-        """`function` of the model, then its state and its parameters after the call.
+        """``function(params, arguments)``, the state after it, and the parameters if it may have assigned to them.
 
         `own_key` turns a key into one for this micro-batch and shard.
         """
-        return function(params), state, ()
-
-    def commit(self, state: Any, params: Any, untracked_axes: Any) -> None:
-        """Write the step's changes back to the caller's object."""
-
-
-def as_model(params: Any, wrt: Any) -> Model:
-    # Nobody can hold a module without having imported NNX, and on some versions of JAX that import fails.
-    if nnx := sys.modules.get("flax.nnx"):
-        nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, nnx.Module))
-        if any(isinstance(node, nnx.Module) for node in nodes):
-            from jaxloss.step.nnx_model import NnxModel
-
-            return NnxModel(params, nnx.Param if wrt is None else wrt)
-    if wrt is not None:
-        raise TypeError(
-            f"wrt selects variables of a Flax NNX module, but params is a {type(params).__name__}. Pass frozen "
-            "parameters after the batch instead."
+        trained, frozen = self._trained, self._frozen
+        leaves = trained.structure.flatten_up_to(params)
+        given = [
+            old if static else new for old, new, static in zip(trained.leaves, leaves, self._is_static, strict=True)
+        ]
+        model, read_model = trained.rebuild(given, trained.objects_among(leaves), state[0], own_key)
+        arguments, read_arguments = frozen.rebuild(frozen.leaves, frozen.params, state[1], own_key)
+        output = function(model, arguments)
+        (assigned, model_state), (_, argument_state) = read_model(), read_arguments()
+        after = (
+            jax.tree.unflatten(trained.structure, trained.with_objects(assigned, leaves)) if self.assigns_params else ()
         )
-    return Model(params)
+        return output, (model_state, argument_state), after
+
+    def commit(self, state: Any, params: Any, untracked_axes: Axes, changed: Callable[[], Any]) -> None:
+        """Write the step's changes back to the caller's NNX objects.
+
+        `params` is ``None`` if there are none to write. `changed` gives a flag for each leaf of `params` and `state`.
+        """
+        trained, frozen = self._trained, self._frozen
+        # The arguments go first, since a teacher may share variables with the model that has changed them.
+        if frozen.graph:
+            frozen.graph.commit(None, state[1], untracked_axes, lambda: any(jax.tree.leaves(changed().state[1])))
+        if trained.graph:
+            assigned = None if params is None else trained.objects_among(trained.structure.flatten_up_to(params))
+            trained.graph.commit(
+                assigned, state[0], untracked_axes, lambda: any(jax.tree.leaves((changed().params, changed().state[0])))
+            )
+
+    def _check(self, params: Any, wrt: Any) -> None:
+        if wrt is not None and not self._trained.graph:
+            raise TypeError(
+                f"wrt selects variables of a Flax NNX module, but params, a {type(params).__name__}, holds none. Pass "
+                "frozen parameters after the batch instead."
+            )
+        if self._trained.graph and not jax.tree.leaves(self.params if wrt is None else self._trained.params):
+            raise ValueError(f"wrt={self._trained.graph.wrt!r} selects none of the module's variables.")
+        for path, leaf in jax.tree.leaves_with_path(self.params):
+            if not (isinstance(leaf, float | complex) or _is_float_array(leaf)):
+                raise TypeError(
+                    f"params{jax.tree_util.keystr(path)} is of type {getattr(leaf, 'dtype', type(leaf).__name__)}, "
+                    "which has no gradient. Pass whatever is not trained after the batch."
+                )
+
+
+class _Tree:
+    """A pytree whose leaves may be NNX objects."""
+
+    def __init__(self, tree: Any, wrt: Any) -> None:
+        self.tree = tree
+        self.structure: Any
+        self.leaves, self.structure = jax.tree.flatten(tree, is_leaf=_is_nnx)
+        self._is_object = list(map(_is_nnx, self.leaves))
+        self.graph, self.params = None, []
+        self.state: Any = ()
+        if any(self._is_object):
+            from jaxloss.step.nnx_graph import Graph
+
+            self.graph = Graph(self.objects_among(self.leaves), wrt)
+            self.params, self.state = self.graph.params, self.graph.state
+
+    def objects_among(self, leaves: list[Any]) -> list[Any]:
+        return list(itertools.compress(leaves, self._is_object))
+
+    def with_objects(self, objects: list[Any], leaves: list[Any] | None = None) -> list[Any]:
+        """`leaves`, or the tree's own, with `objects` in the places of its NNX objects."""
+        remaining = iter(objects)
+        return [next(remaining) if flag else x for x, flag in zip(leaves or self.leaves, self._is_object, strict=True)]
+
+    def rebuild(
+        self, leaves: list[Any], params: list[Any], state: Any, own_key: Callable[[jax.Array], jax.Array]
+    ) -> tuple[Any, Callable[[], tuple[list[Any], Any]]]:
+        """The tree for one call, and a function that reads its objects' parameters and state after the call."""
+        if (graph := self.graph) is None:
+            return self.tree if leaves is self.leaves else jax.tree.unflatten(self.structure, leaves), lambda: ([], ())
+        objects = graph.rebuild(params, state, own_key)
+        tree = jax.tree.unflatten(self.structure, self.with_objects(objects, leaves))
+        return tree, lambda: graph.read_back(objects, params, state)
+
+
+def _static_leaves(params: Any) -> list[bool]:
+    """For each leaf, whether it is one that Equinox does not differentiate, such as a function or a dropout rate."""
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: _is_nnx(node) or _is_equinox(node))
+    return [
+        _is_equinox(node) and not (_is_nnx(leaf) or _is_float_array(leaf))
+        for node in nodes
+        for leaf in jax.tree.leaves(node, is_leaf=_is_nnx)
+    ]
+
+
+def _is_float_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and hasattr(leaf, "ndim") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+# Nobody can hold a module without having imported its library, and on some versions of JAX importing NNX fails.
+def _is_nnx(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Pytree", ()))
+
+
+def _is_equinox(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))

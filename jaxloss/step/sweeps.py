@@ -3,150 +3,163 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import accumulation_dtype, nan_unless
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss, is_term
-from jaxloss.step.cut import FIRST, sweep
+from jaxloss.step.cut import FIRST, Cut, stack_of_one
 from jaxloss.step.devices import Reduction
+from jaxloss.step.gradients import Accumulator, overwritten, spoil
 from jaxloss.step.models import Model
-from jaxloss.step.terms import Terms, map_named, named
-from jaxloss.step.totals import check_alike, counts_from, refuse_impossible
-
-
-class Outcome(NamedTuple):
-    """What one call of ``loss_fn`` leaves."""
-
-    terms: Terms
-    aux: Any
-    state: Any
-    params: Any
+from jaxloss.step.probe import Evaluate, Inputs, Outcome, Probe
+from jaxloss.step.rows import in_row_order
+from jaxloss.step.terms import Normaliser, Terms, map_named
+from jaxloss.step.totals import Totals
 
 
 class Sweeps:
-    """`evaluate(params, state, index)` calls ``loss_fn`` on one micro-batch, and `axes` split the batch."""
+    """One step, in which `evaluate` calls ``loss_fn`` on a micro-batch of `cut`."""
 
-    def __init__(
-        self, model: Model, evaluate: Callable[..., Outcome], microbatches: int, axes: Axes, axis_name: AxisName
-    ) -> None:
-        self.model, self.microbatches, self.batch_axes = model, microbatches, axes
+    def __init__(self, model: Model, cut: Cut, evaluate: Evaluate) -> None:
+        self.model, self.cut = model, cut
         # Under jit, the passes share one trace of the model.
-        self.evaluate = jax.jit(evaluate) if microbatches > 1 else evaluate
+        self._evaluate = jax.jit(evaluate) if cut.microbatches > 1 else evaluate
         self.reduction = Reduction()
-        self.probe: Outcome | None = None
-        if mesh.manual_axes() or axes:
-            self.probe = jax.eval_shape(self.evaluate, model.params, model.state, FIRST)
-            self.reduction = Reduction.plan(self.probe.terms | named("aux", self.probe.aux), axes, axis_name)
+        self.reads_batch: frozenset[str] = frozenset()
 
-    def run(self, totals: Terms | None) -> tuple[jax.Array, Any, Any]:
-        counts = None  # a single micro-batch is counted as it is differentiated
+    @functools.cached_property
+    def probe(self) -> Probe:
+        return Probe(self._evaluate, self.model.params, self.model.state, self.cut.rows(FIRST))
+
+    def plan(self, batch_axes: Axes, axis_name: AxisName, param_specs: Any, *, has_totals: bool) -> None:
+        """Work out how pieces add up, unless there is only one."""
+        on_mesh = bool(mesh.manual_axes() or batch_axes)
+        if not (on_mesh or has_totals or self.cut.microbatches > 1):
+            return
+        try:
+            self.reduction = Reduction.plan(self.probe, batch_axes, axis_name, param_specs)
+            self.reads_batch = self.probe.reads_batch
+        except jax.errors.JAXTypeError:
+            if on_mesh:
+                raise
+            # An eager step may branch on values. Only the terms that say so are then known not to depend on the batch.
+            terms = self.evaluate(self.model.params, self.model.state, FIRST).all_terms
+            self.reduction = Reduction(batch_free=frozenset(n for n, t in terms.items() if t.same_in_every_piece))
+
+    def evaluate(self, params: Any, state: Any, index: Any) -> Outcome:
+        return self._evaluate(Inputs(params, state, self.cut.rows(index), index))
+
+    def run(self, given: Terms | None) -> tuple[jax.Array, Any, Any]:
+        """The loss, ``aux`` and the gradient. With `given` totals, they are this piece's share."""
+        reduction, params = self.reduction, self.model.params
+        totals = None if given is None else Totals(given, reduction)
+        normaliser = None  # a single micro-batch is counted as it is differentiated
         if totals is not None:
-            counts = counts_from(totals, self.reduction.axes, self.count)
-        elif self.microbatches > 1:
-            counts = self.count()
-        grads, state, stacked, aux = self.accumulate(counts)
+            if any(overwritten(params)):
+                raise ValueError(
+                    "params holds FP8 scaling state, whose next value is a maximum over pieces and not a sum of shares."
+                    " Pad the pieces to one shape, and use microbatches= in place of totals=."
+                )
+            normaliser = totals.normaliser(self.count)
+        elif self.cut.microbatches > 1:
+            normaliser = Normaliser(self.count(), {})
+        accumulator = Accumulator(params, reduction.batch_axes, reduction.axes)
+        grads, state, stacked = self.accumulate(accumulator, normaliser, totals)
 
-        terms = {name: self.total(name, term) for name, term in stacked.items()}
-        loss = _sum_of_shares(terms, counts or terms)
-        if checks := [self.agrees(term) for term in stacked.values() if term.same_in_every_piece]:
-            valid = jnp.stack(checks).all()
-            loss, grads = jax.tree.map(lambda x: x * nan_unless(valid, x.dtype), (loss, grads))
-        if totals is not None and counts is not None:
-            loss = refuse_impossible(loss, terms, counts, self.reduction.axes)
-        aux = map_named(self.total, "aux", aux)
-        if self.probe is not None:
-            # What varies only because the parameters were typed so, such as their norm or moving average, is one value.
-            settled = mesh.settle(lambda s: self.evaluate(self.model.params, s, FIRST).state, self.model.state)
-            aux, state = jax.tree.map(
-                lambda x, like: x if is_term(x) else mesh.one_copy(x, like),
-                (aux, state),
-                (self.probe.aux, settled),
-                is_leaf=is_term,
-            )
-        self.commit(state)
-        return loss, aux, grads
+        terms = {name: reduction.total(name, term) for name, term in stacked.terms.items()}
+        checks = [reduction.copies_agree(name, term) for name, term in stacked.terms.items()]
+        checks += [reduction.inputs_agree(params, self.cut.arrays)]
+        checks += [] if totals is None else [totals.cover(terms, self.reads_batch)]
+        valid = functools.reduce(operator.and_, checks)
+        loss = spoil((normaliser or Normaliser(terms, {})).share(terms), valid)
+        grads = accumulator.finish(grads, reduction.gradient_axes(params), valid)
+
+        aux, state = self.as_caller_typed(map_named(self.total_metric, "aux", stacked.aux), state)
+        self.commit(state, stacked.params)
+        return loss, in_row_order(aux), grads
 
     def count(self) -> Terms:
         """The first sweep. It keeps nothing but counts, so whatever they do not depend on is dead code."""
 
         def counts_of(state: Any, index: jax.Array) -> tuple[Any, Terms]:
             outcome = self.evaluate(self.model.params, state, index)
-            return outcome.state, {name: _counts_only(term) for name, term in outcome.terms.items()}
+            return outcome.state, _counts_only(outcome.terms)
 
-        _, stacked = sweep(counts_of, self.settled_state(self.model.params), self.microbatches)
-        return lax.stop_gradient({name: self.total(name, term) for name, term in stacked.items()})
+        _, stacked = self.cut.sweep(counts_of, self.settled_state(self.model.params))
+        return lax.stop_gradient({name: self.reduction.total(name, term) for name, term in stacked.items()})
 
-    def accumulate(self, counts: Terms | None) -> tuple[Any, Any, Terms, Any]:
-        """The second sweep: reduced gradients, the final state, and each micro-batch's terms and ``aux``."""
-        params = mesh.vary(self.model.params, self.batch_axes)
+    def accumulate(
+        self, accumulator: Accumulator, normaliser: Normaliser | None, totals: Totals | None
+    ) -> tuple[Any, Any, Outcome]:
+        """The second sweep: this device's gradient, the final state, and the micro-batches' outcomes, stacked."""
+        is_looped = self.cut.microbatches > 1
 
         def share(params: Any, state: Any, index: jax.Array) -> tuple[jax.Array, Outcome]:
             outcome = self.evaluate(params, state, index)
-            if counts is None:
-                whole = {name: self.reduction.total(name, _counts_only(t)) for name, t in outcome.terms.items()}
-            else:
-                check_alike(outcome.terms, whole := counts)
-            own = {name: self.reduction.own_part(name, term) for name, term in outcome.terms.items()}
-            return _sum_of_shares(own, whole), outcome._replace(params=())
+            if totals is not None:
+                totals.check_alike(outcome.terms)
+            counts = {} if normaliser else stack_of_one(_counts_only(outcome.terms))
+            whole = normaliser or Normaliser({name: self.reduction.total(name, t) for name, t in counts.items()}, {})
+            own = {name: self.reduction.own_part(name, term, index) for name, term in outcome.terms.items()}
+            return whole.share(own), outcome._replace(params=()) if self.replays else outcome
 
-        def add_gradient(carry: tuple[Any, Any], index: jax.Array) -> tuple[Any, Any]:
+        def add_gradient(carry: tuple[Any, Any], index: jax.Array) -> tuple[Any, Outcome]:
             total, state = carry
-            grads, outcome = jax.grad(share, has_aux=True)(params, state, index)
-            grads = jax.tree.map(lambda g: g.astype(accumulation_dtype(g.dtype)), grads)
-            total = grads if total is None else jax.tree.map(operator.add, total, grads)
-            return (total, outcome.state), (outcome.terms, outcome.aux)
+            grads, outcome = jax.grad(share, has_aux=True)(accumulator.params, state, index)
+            return (accumulator.add(total, grads), outcome.state), outcome._replace(state=())
 
-        zeros = jax.tree.map(_wide_zeros, params) if self.microbatches > 1 else None
-        (grads, state), (terms, aux) = sweep(add_gradient, (zeros, self.settled_state(params)), self.microbatches)
-        grads = self.reduction.total_gradients(grads, self.model.params, self.batch_axes)
-        return jax.tree.map(lambda g, p: g.astype(jax.typeof(p).dtype), grads, params), state, terms, aux
+        start = accumulator.start() if is_looped else None
+        (grads, state), stacked = self.cut.sweep(add_gradient, (start, self.settled_state(accumulator.params)))
+        return grads, state, stacked
 
-    def total(self, name: str, stacked: PartialLoss) -> PartialLoss:
-        return self.reduction.total(name, _unstack(stacked))
+    def total_metric(self, name: str, stacked: PartialLoss) -> PartialLoss:
+        valid = self.reduction.copies_agree(name, stacked)
+        return jax.tree.map(lambda word: spoil(word, valid), self.reduction.total(name, stacked))
 
-    def agrees(self, stacked: PartialLoss) -> jax.Array:
-        return mesh.nearly_equal(jax.vmap(lambda term: term.share_of(term))(stacked), self.reduction.axes)
+    def as_caller_typed(self, aux: Any, state: Any) -> tuple[Any, Any]:
+        """What varies only because the parameters were typed so, such as their norm or moving average, is one value."""
+        if not mesh.manual_axes():
+            return aux, state
+        settled = mesh.settle(lambda state: self.evaluate(self.model.params, state, FIRST).state, self.model.state)
+        return jax.tree.map(
+            lambda x, like: x if is_term(x) else mesh.one_copy(x, like),
+            (aux, state),
+            (self.probe.types.aux, settled),
+            is_leaf=is_term,
+        )
 
     def settled_state(self, params: Any) -> Any:
         """The model's state, typed as varying over every axis that calls will make it, as a scan's carry must be."""
-        if self.microbatches == 1:
+        if self.cut.microbatches == 1:
             return self.model.state
         return mesh.settle(lambda state: self.evaluate(params, state, FIRST).state, self.model.state)
 
-    def commit(self, state: Any) -> None:
+    @property
+    def replays(self) -> bool:
+        """Whether assignments to parameters need a sweep of their own, so that each micro-batch sees the last's."""
+        return self.cut.microbatches > 1 or bool(self.reduction.batch_axes)
+
+    def commit(self, state: Any, stacked_params: Any) -> None:
         def replay(carry: tuple[Any, Any], index: Any) -> tuple[Any, None]:
             outcome = self.evaluate(*carry, index)
             return (outcome.params, outcome.state), None
 
-        params = self.model.params
-        if self.model.rewrites_params:
-            # The second sweep's parameters are typed as varying. Where this pass only hands them on, XLA removes it.
-            start = mesh.settle(lambda carry: replay(carry, FIRST)[0], (params, self.model.state))
-            (params, _), _ = sweep(replay, start, self.microbatches)
-        self.model.commit(state, params, mesh.untracked(self.reduction.axes))
+        params = None
+        if self.model.assigns_params and not self.replays:
+            params = jax.tree.map(lambda x: x[0], stacked_params)
+        elif self.model.assigns_params and any(jax.tree.leaves(self.probe.changed.params)):
+            start = mesh.settle(lambda carry: replay(carry, FIRST)[0], (self.model.params, self.model.state))
+            (params, _), _ = self.cut.sweep(replay, start)
+        untracked = mesh.among(self.reduction.batch_axes, tuple(self.reduction.layouts))
+        self.model.commit(state, params, untracked, lambda: self.probe.changed)
 
 
-def _counts_only(term: PartialLoss) -> PartialLoss:
-    return dataclasses.replace(term, tallies={name: term.tallies[name] for name in term.counts})
-
-
-def _sum_of_shares(terms: Terms, whole: Terms) -> jax.Array:
-    shares = [term.share_of(whole[name]) for name, term in terms.items()]
-    dtype = accumulation_dtype(*(share.dtype for share in shares))
-    return functools.reduce(operator.add, (share.astype(dtype) for share in shares))
-
-
-@jax.jit
-def _unstack(stacked: PartialLoss) -> PartialLoss:
-    return stacked.map_tallies(lambda tally: tally.sum())
-
-
-def _wide_zeros(param: jax.Array) -> jax.Array:
-    return jnp.zeros_like(param, accumulation_dtype(jax.typeof(param).dtype))
+def _counts_only(terms: Terms) -> Terms:
+    return {
+        name: dataclasses.replace(term, tallies={count: term.tallies[count] for count in term.counts})
+        for name, term in terms.items()
+    }

@@ -4,59 +4,67 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxloss.core import mesh
+from jaxloss.core import agreement, mesh
 from jaxloss.core.checks import concrete
 from jaxloss.core.means import divide
-from jaxloss.core.mesh import Axes
 from jaxloss.core.partial_loss import PartialLoss
-from jaxloss.core.tally import Tally
-from jaxloss.step.terms import Terms
+from jaxloss.step.devices import Reduction
+from jaxloss.step.terms import Normaliser, Terms
 
 
-def counts_from(totals: Terms, axes: Axes, count_piece: Callable[[], Terms]) -> Terms:
-    """`totals`, summed over those of `axes` that they still vary on, with each regularizer shared out among pieces."""
-    totals = {
-        name: term.all_reduce(tuple(axis for axis in mesh.varying_axes(term) if axis in axes))
-        for name, term in totals.items()
-    }
-    regularizers = [name for name, term in totals.items() if term.same_in_every_piece]
-    if not regularizers:
-        return totals
-    # The totals do not say how many steps will share them, so a piece takes as much of a regularizer as it has of the
-    # tokens. With no tokens at all, there is only the number of pieces that were merged to go by.
-    piece = count_piece()
-    check_alike(piece, totals)
-    own, every = (sum(_count(terms[name]) for name in totals if name not in regularizers) for terms in (piece, totals))
-    for name in regularizers:
-        fraction = jnp.where(every > 0, divide(jnp.asarray(own), jnp.asarray(every)), 1 / _count(totals[name]))
-        totals[name] = type(piece[name])({piece[name].counts[0]: Tally.of(divide(_count(piece[name]), fraction))})
-    return totals
+class Totals:
+    """The terms of a larger batch, of which the step has one piece."""
 
+    def __init__(self, terms: Terms, reduction: Reduction) -> None:
+        self.reduction = reduction
+        self.terms = {
+            name: term.all_reduce(mesh.among(mesh.varying_axes(term), reduction.axes)) for name, term in terms.items()
+        }
 
-def check_alike(terms: Terms, totals: Terms) -> None:
-    found, wanted = (
-        {name: (type(term).__name__, *(term.tallies[c].high.shape for c in term.counts)) for name, term in side.items()}
-        for side in (totals, terms)
-    )
-    if found != wanted:
-        raise ValueError(f"totals holds {found}, but must be loss_fn's terms, {wanted}, merged over the whole batch.")
+    def normaliser(self, count_piece: Callable[[], Terms]) -> Normaliser:
+        """The counts to divide by, with each term that does not depend on the batch shared out among the pieces."""
+        if not (free := [name for name in self.terms if name in self.reduction.batch_free]):
+            return Normaliser(self.terms, {})
+        # The totals do not say how many steps will share them, so a piece takes as much of such a term as it has of the
+        # tokens. With no tokens at all, there is only the number of pieces that were merged to go by.
+        piece = count_piece()
+        self.check_alike(piece)
+        own, every = (
+            sum((_count(term) for name, term in terms.items() if name not in free), jnp.zeros(()))
+            for terms in (piece, self.terms)
+        )
+        fractions = {
+            name: jnp.where(every > 0, divide(own, every), divide(_count(piece[name]), _count(self.terms[name])))
+            for name in free
+        }
+        return Normaliser(self.terms | {name: piece[name] for name in free}, fractions)
 
-
-def refuse_impossible(loss: jax.Array, piece: Terms, totals: Terms, axes: Axes) -> jax.Array:
-    """`loss`, unless `totals` cannot be those of a batch that includes this piece: an error, or NaN if traced."""
-    for name, term in piece.items():
-        total = _count(totals[name])
-        impossible = _count(term) > total * 1.001  # sums of weights depend a little on their order
-        if concrete(impossible):
+    def check_alike(self, terms: Terms) -> None:
+        found, wanted = (
+            {name: (type(t).__name__, *(t.tallies[c].high.shape for c in t.counts)) for name, t in side.items()}
+            for side in (self.terms, terms)
+        )
+        if found != wanted:
             raise ValueError(
-                f"{name} counts {term.count} here but {totals[name].count} in totals, which must cover it."
+                f"totals holds {found}, but must be loss_fn's terms, {wanted}, merged over the whole batch."
             )
-        if untracked := mesh.untracked(axes):  # totals that differ between devices have not been reduced
-            impossible |= lax.pmax(total, untracked) != lax.pmin(total, untracked)
-        loss = jnp.where(impossible, jnp.nan, loss)
-    return loss
+
+    def cover(self, piece: Terms, reads_batch: frozenset[str]) -> jax.Array:
+        """Whether these can be the totals of a batch that includes `piece`. Where that is known now, it is an error."""
+        checks = []
+        for name, term in piece.items():
+            total = self.terms[name]
+            slack = 1 if term.tallies[term.counts[0]].is_integer else 1.001  # sums of weights depend on their order
+            checks.append(exceeds := _count(term) > _count(total) * slack)
+            if concrete(exceeds):
+                raise ValueError(f"{name} counts {term.count} here but {total.count} in totals, which must cover it.")
+            if term.same_in_every_piece and name in reads_batch:
+                values = jnp.stack([term.share_of(term), total.share_of(total)])
+                checks.append(~agreement.nearly_equal(values, ()))
+        if untracked := tuple(self.reduction.layouts):  # totals that differ between devices have not been reduced
+            checks.append(~agreement.everywhere(agreement.sums_agree(self.terms, untracked), untracked))
+        return ~jnp.stack(checks).any()
 
 
 def _count(term: PartialLoss) -> jax.Array:

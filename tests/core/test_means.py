@@ -154,7 +154,9 @@ def test_mean_global_loss_edges(wrap):
 def test_mean_global_loss_misuse():
     assert jaxloss.mean_global_loss(2.0, 2**32, 2**34, 1) == 0.5
     assert np.isnan(jax.jit(jaxloss.mean_global_loss)(2.0, 1, 2, 0))
+    assert np.isnan(jax.jit(jax.value_and_grad(jaxloss.mean_global_loss))(2.0, 3, 2, 1)).all()
     for error, name, args in [
+        (ValueError, "total_tokens, which must include them", (2.0, 3, 2, 1)),
         (ValueError, "fsdp_size", (2.0, 1, 2, 0)),
         (ValueError, "micro_batch_tokens", (2.0, jnp.int32(-1), 2, 1)),
         (ValueError, "total_tokens", (2.0, 1, np.ones(2), 1)),

@@ -1,11 +1,14 @@
 """Kinds of term other than means, and the hooks by which a kind steers the step."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from support import assert_close, make_mesh, place, sharded
+from support import assert_close, in_float64, make_mesh, place, sharded
 
 import jaxloss
 from jaxloss.core.means import Mean
@@ -83,3 +86,65 @@ def test_a_kind_gives_its_own_advice_and_refuses_axes():
         run(P("stage"), None)
     with pytest.raises(ValueError, match=r"loss would be pooled over \('stage',\)"):
         run(P("stage"), ("data", "stage"))
+
+
+def penalties(w, x):
+    """Terms that do not depend on the batch, and one that depends only on its size."""
+    return [
+        jaxloss.masked_mean(w * x[:, :1] * x),
+        jaxloss.masked_mean(w**2),
+        jaxloss.masked_sum(w**3),
+        jaxloss.masked_sum(w * jnp.ones(x.shape)),
+    ]
+
+
+KERNEL = np.array([[1.0, 2.0]], np.float32)
+PENALISED = in_float64(
+    jax.value_and_grad(lambda w, x: (w * x[:, :1] * x).mean() + (w**2).mean() + (w**3).sum() + 8 * w.sum()),
+    KERNEL,
+    ROWS,
+)
+
+
+@MODES
+def test_terms_without_the_batch_are_counted_once(mode):
+    (loss, terms), grad = on_cut(mode, lambda *args: (penalties(*args),) * 2, has_aux=True)(KERNEL, ROWS)
+    assert_close((loss, grad), PENALISED)
+    assert [term.count for term in terms] == [16, 2, 2, 16]
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("counted", [[ROWS], [ROWS[:2], ROWS[2:]]], ids=["whole", "merged"])
+def test_totals_share_out_terms_without_the_batch(microbatches, counted):
+    totals = functools.reduce(jaxloss.merge, (penalties(KERNEL, piece) for piece in counted))
+    share = jax.jit(jaxloss.value_and_grad(penalties, microbatches=microbatches))
+    shares = [share(KERNEL, piece, totals=totals) for piece in (ROWS[:2], ROWS[2:])]
+    assert_close(jax.tree.map(np.add, *shares), PENALISED)
+
+
+def test_totals_show_a_regularizer_that_depends_on_the_batch():
+    def loss_fn(w, x):
+        return jaxloss.masked_mean(w * x), jaxloss.regularizer((w * x).mean() ** 2)
+
+    totals = jaxloss.merge(loss_fn(1.0, ROWS[:2]), loss_fn(1.0, ROWS[2:]))
+    assert np.isnan(jax.jit(jaxloss.value_and_grad(loss_fn))(1.0, ROWS[:2], totals=totals)).all()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, None])
+def test_rows_come_back_in_order_and_keywords_reach_the_loss(kind):
+    def loss_fn(w, x, *, scale):
+        return jaxloss.masked_mean(w * x), {"rows": jaxloss.per_row({"x": scale * x}), "sum": x.sum()}
+
+    def step(x):
+        (_, aux), _ = jaxloss.value_and_grad(loss_fn, microbatches=2, has_aux=True)(1.0, x, scale=3.0)
+        return aux["rows"]["x"]
+
+    mesh = make_mesh(kind or AxisType.Auto, data=2)
+    run = jax.jit(step) if kind else sharded(step, mesh, P("data"), P("data"))
+    np.testing.assert_array_equal(run(place(ROWS, mesh, P("data"))), 3 * ROWS)
+
+
+def test_per_row_needs_rows():
+    step = jaxloss.value_and_grad(lambda w, x: (jaxloss.masked_mean(w * x), [jaxloss.per_row(x.T)]), has_aux=True)
+    with pytest.raises(ValueError, match=r"aux\[0\] has shape \(2, 8\).*8 rows"):
+        step(1.0, ROWS)

@@ -165,16 +165,67 @@ def test_unchecked(microbatches):
     assert_unsplit(run(make_step(microbatches=microbatches, axis_name="data"), make_mesh(data=8), check_vma=False))
 
 
-def test_unchecked_split_vocabulary():
-    def loss_fn(params, batch):
-        head = lax.dynamic_slice_in_dim(params["head"], 4 * lax.axis_index("model"), 4, axis=1)
-        return split_vocabulary(params | {"head": head}, batch)
+def test_rows_split_on_a_manual_and_an_explicit_axis():
+    mesh = make_mesh(AxisType.Explicit, data=2, fsdp=2)
+    step = sharded(make_step(toy.dense_loss_fn), mesh, (P(), P("data")), axis_names={"data"})
+    with jax.set_mesh(mesh):
+        (loss, _), grads = step(*place((PARAMS, BATCH), mesh, (P(), P(("data", "fsdp")))))
+    assert_close((loss, grads), toy.reference(PARAMS, BATCH, 0.0)[:2])
 
-    mesh = make_mesh(data=2, model=4)
-    with pytest.raises(ValueError, match="check_vma=True"):
-        run(make_step(loss_fn, axis_name="data"), mesh, check_vma=False)
-    (loss, _), grads = run(make_step(loss_fn, axis_name=("data", "model")), mesh, check_vma=False)
-    assert_close((loss, grads), toy.reference(PARAMS, BATCH)[:2])
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_gradients_on_an_auto_mesh_are_sharded_like_the_parameters(microbatches):
+    def loss_fn(kernels, x):
+        return jaxloss.masked_mean(lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), None), x, kernels)[0] ** 2)
+
+    def on_mesh(shape, *spec):
+        return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=jax.NamedSharding(make_mesh(data=8), P(*spec)))
+
+    kernels, step = on_mesh((64, 1024, 1024), None, "data"), jaxloss.value_and_grad(loss_fn, microbatches=microbatches)
+    compiled = jax.jit(step).lower(kernels, on_mesh((64, 1024), "data")).compile()
+    assert compiled.output_shardings[1].is_equivalent_to(kernels.sharding, 3)
+    assert compiled.memory_analysis().temp_size_in_bytes < 48 * 2**20  # a shard takes 32 MiB
+
+
+def test_parameters_gathered_before_the_step():
+    def step(shards, batch, to):
+        loss, grads = jaxloss.value_and_grad(toy.dense_loss_fn)(
+            shards | {"head": lax.all_gather(shards["head"], "data", tiled=True, to=to)}, batch
+        )
+        return loss, grads | {"head": lax.dynamic_slice_in_dim(grads["head"], 2 * lax.axis_index("data"), 2)}
+
+    mesh, specs = make_mesh(data=4), REPLICATED | {"head": P("data")}
+    with pytest.raises(ValueError, match=r"params\['head'\] varies over 'data'.*inside loss_fn.*invarying"):
+        run(functools.partial(step, to="varying"), mesh, specs)
+    assert_close(run(functools.partial(step, to="invarying"), mesh, specs), toy.reference(PARAMS, BATCH, 0.0)[:2])
+
+
+def test_gathering_in_float32_reduces_in_float32():
+    def loss_fn(shard, x):
+        return jaxloss.masked_sum(lax.all_gather(shard, "data", tiled=True).astype(jnp.bfloat16)[None] * x)
+
+    rows = np.repeat([[256.0], [1.0], [1.0], [1.0]], 4, 1).astype(jnp.bfloat16)  # 259 is no bfloat16
+    step = sharded(jaxloss.value_and_grad(loss_fn), make_mesh(data=4), P("data"), (P(), P("data")))
+    assert step(jnp.ones(4), rows)[1].tolist() == [259] * 4
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_pipeline_of_four_stages(check_vma):
+    def loss_fn(params, batch):
+        x = params["embed"][batch["tokens"]]
+        for tick in range(4):
+            x = jnp.tanh((lax.ppermute(x, "stage", [(0, 1), (1, 2), (2, 3)]) if tick else x) @ params["experts"][0])
+        return jaxloss.cross_entropy(x @ params["head"], jnp.where(lax.axis_index("stage") == 3, batch["labels"], -100))
+
+    def textbook(params, batch):
+        x = functools.reduce(lambda x, w: jnp.tanh(x @ w), params["experts"], params["embed"][batch["tokens"]])
+        return toy.token_losses(x @ params["head"], batch["labels"]).sum() / (batch["labels"] != -100).sum()
+
+    mesh, specs = make_mesh(data=2, stage=4), REPLICATED | {"experts": P("stage")}
+    step = make_step(loss_fn, axis_name=("data", "stage"), param_specs=None if check_vma else specs)
+    (loss, term), grads = run(step, mesh, specs, check_vma=check_vma)
+    assert_close((loss, grads), in_float64(jax.value_and_grad(textbook), PARAMS, BATCH))
+    assert term.count == (BATCH["labels"] != -100).sum()
 
 
 def test_pmap():

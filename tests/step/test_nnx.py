@@ -167,3 +167,44 @@ def test_variables_that_are_only_handed_on_cost_nothing():
     assert compiled.memory_analysis().temp_size_in_bytes < 512 * 512 * 4 / 8  # no copy of the frozen kernel
     assert max(size for size, _ in instructions(compiled, "all-reduce")) == 512 * 2
     assert len(instructions(compiled, "while")) <= 2
+
+
+def test_modules_mix_with_arrays():
+    def errors(params, x):
+        return (params["gain"] * params["models"][1](params["models"][0](x))) ** 2
+
+    params = {"models": [nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.PReLU()], "gain": jnp.float32(2)}
+    x = np.arange(-4, 4, dtype=np.float32).reshape(4, 2)
+    step = jaxloss.value_and_grad(lambda *args: jaxloss.masked_mean(errors(*args)), microbatches=2)
+    loss, grads = nnx.jit(step)(params, x)
+    expected = in_float64(jax.value_and_grad(lambda *args: errors(*args).mean()), params, x)
+    assert_close(jax.tree.leaves((loss, grads)), jax.tree.leaves(expected))
+    assert isinstance(grads["models"][0], nnx.State)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_teacher_under_nnx_transforms(microbatches):
+    def loss_fn(w, batch, teacher):
+        return jaxloss.masked_mean(w * teacher(batch["tokens"]) ** 2)
+
+    teacher, step = Scanned(nnx.Rngs(0)), jaxloss.value_and_grad(loss_fn, microbatches=microbatches)
+    expected = in_float64(lambda teacher, tokens: (nnx.clone(teacher)(tokens) ** 2).mean(), teacher, BATCH["tokens"])
+    assert_close(jax.jit(lambda w: step(w, BATCH, teacher))(1.0), (expected, expected))  # closed over, so read-only
+
+
+def test_teacher_with_dropout():
+    def loss_fn(w, x, *, teacher):
+        return jaxloss.masked_mean(w * x), jaxloss.per_row(teacher(x))
+
+    step, x = jaxloss.value_and_grad(loss_fn, microbatches=2, has_aux=True), jnp.ones((2, 64))
+    teacher, run = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.jit(lambda teacher: step(1.0, x, teacher=teacher)[0][1])
+    assert len(np.unique(np.concatenate([run(teacher), run(teacher)]), axis=0)) == 4
+    with pytest.raises(ValueError, match=r"draws random keys.*nnx\.jit"):
+        jax.jit(lambda: step(1.0, x, teacher=teacher))()
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_parameters_that_are_only_handed_on_need_no_sweep(microbatches):
+    step = jaxloss.value_and_grad(lm_loss, microbatches=microbatches)
+    jaxpr = jax.make_jaxpr(lambda model: step(nnx.clone(model), BATCH))(Scanned(nnx.Rngs(0)))
+    assert sum(eqn.primitive.name == "scan" for eqn in jaxpr.eqns) == 2

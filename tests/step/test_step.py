@@ -202,7 +202,7 @@ def test_misuse():
     ]:
         with pytest.raises(error, match=message):
             call()
-    assert np.isnan(jax.jit(lambda totals: step(totals=totals))(mean_loss(1.0, U[0]))[0])
+    assert np.isnan(jax.jit(lambda totals: step(totals=totals))(mean_loss(1.0, U[0]))).all()
 
 
 class TestCost:

@@ -1,0 +1,118 @@
+"""What one trace of ``loss_fn`` shows before the step runs it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxloss.step.cut import FIRST
+from jaxloss.step.dataflow import Analysis
+from jaxloss.step.terms import Terms, named
+
+
+class Inputs(NamedTuple):
+    """What one call of ``loss_fn`` takes."""
+
+    params: Any
+    state: Any
+    rows: Any
+    microbatch: Any
+
+
+class Outcome(NamedTuple):
+    """What one call of ``loss_fn`` leaves. `params` is empty unless the call may have assigned to one."""
+
+    terms: Terms
+    aux: Any
+    state: Any
+    params: Any
+
+    @property
+    def all_terms(self) -> Terms:
+        return self.terms | named("aux", self.aux)
+
+
+Evaluate = Callable[[Inputs], Outcome]
+
+
+class Probe:
+    """A trace of `evaluate` on the `rows` of one micro-batch, with `params` typed as the caller has them."""
+
+    def __init__(self, evaluate: Evaluate, params: Any, state: Any, rows: Any) -> None:
+        self._evaluate = evaluate
+        self.inputs = Inputs(params, state, rows, FIRST)
+        self._jaxpr, self.types = jax.make_jaxpr(evaluate, return_shape=True)(self.inputs)
+
+    def follow(self, analysis: Analysis, params: Sequence[Any], state: Sequence[Any], piece: Any) -> Outcome:
+        """The outcome's facts, given those of each parameter, of each leaf of the state, and of the micro-batch."""
+        pieces = [piece] * (len(jax.tree.leaves(self.inputs.rows)) + 1)
+        return jax.tree.unflatten(jax.tree.structure(self.types), analysis.run(self._jaxpr, [*params, *state, *pieces]))
+
+    @functools.cached_property
+    def changed(self) -> Inputs:
+        """For each leaf of the parameters and the state, whether a call does more than hand it on."""
+        leaves, structure = jax.tree.flatten(self.inputs._replace(rows=None, microbatch=None))
+        bits = [2 << i for i in range(len(leaves))]
+        count = len(jax.tree.leaves(self.inputs.params))
+        outcome = self.follow(_Dependence(computed=1), bits[:count], bits[count:], piece=1)
+        after = (jax.tree.leaves(outcome.params) or bits[:count]) + jax.tree.leaves(outcome.state)
+        return jax.tree.unflatten(structure, [old != new for old, new in zip(bits, after, strict=True)])
+
+    @functools.cached_property
+    def reads_batch(self) -> frozenset[str]:
+        """The terms that depend on a micro-batch's values, on its key, or on state that earlier ones changed."""
+        state = [int(flag) for flag in jax.tree.leaves(self.changed.state)]
+        facts = self.follow(_Dependence(computed=0), [0] * len(jax.tree.leaves(self.inputs.params)), state, piece=1)
+        return frozenset(name for name, term in facts.all_terms.items() if any(jax.tree.leaves(term)))
+
+    @functools.cached_property
+    def reads_size(self) -> frozenset[str]:
+        """The other terms that depend on the number of rows, such as ``masked_sum(jnp.ones(labels.shape))``."""
+        terms = self.types.all_terms
+        if not (names := [name for name in terms.keys() - self.reads_batch if not terms[name].same_in_every_piece]):
+            return frozenset()
+
+        def doubled(inputs: Inputs) -> Outcome:
+            rows = jax.tree.map(lambda x: jnp.repeat(x, 2, 0) if x.ndim else x, inputs.rows)
+            return self._evaluate(inputs._replace(rows=rows))
+
+        try:
+            larger = jax.make_jaxpr(doubled)(self.inputs)
+        except (TypeError, ValueError, AssertionError):  # loss_fn fixes the number of rows itself
+            return frozenset()
+        structure, shapes = jax.tree.structure(self.types), _Shapes()
+        a, b = (
+            jax.tree.unflatten(structure, shapes.run(jaxpr, [shapes.nothing] * len(jaxpr.in_avals))).all_terms
+            for jaxpr in (self._jaxpr, larger)
+        )
+        return frozenset(name for name in names if jax.tree.leaves(a[name]) != jax.tree.leaves(b[name]))
+
+
+class _Dependence(Analysis[int]):
+    """The bits of the inputs that a value comes from, and the bits `computed` unless it is merely handed on."""
+
+    nothing = 0
+
+    def __init__(self, computed: int) -> None:
+        self.computed = computed
+
+    def primitive(self, eqn: JaxprEqn, inputs: list[int]) -> list[int]:
+        return [self.join(inputs) | self.computed] * len(eqn.outvars)
+
+    def constant(self, var: Any) -> int:
+        return self.computed
+
+
+class _Shapes(Analysis[frozenset]):
+    """The shapes and literals that went into a value."""
+
+    nothing: frozenset = frozenset()
+
+    def primitive(self, eqn: JaxprEqn, inputs: list[frozenset]) -> list[frozenset]:
+        return [self.join(inputs) | {getattr(var.aval, "shape", ())} for var in eqn.outvars]
+
+    def constant(self, var: Any) -> frozenset:
+        return frozenset([str(var.val) if isinstance(var, Literal) else getattr(var.aval, "shape", ())])
