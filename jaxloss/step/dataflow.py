@@ -2,11 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from jax.extend.core import JaxprEqn, Literal
-
+# Importing jax.extend, which defines the types of a jaxpr, would import Pallas.
+JaxprEqn: TypeAlias = Any
 Fact = TypeVar("Fact", bound=Any)
 
 
@@ -32,7 +32,7 @@ class Analysis(Generic[Fact]):
         facts = {var: self.constant(var) for var in jaxpr.constvars} | dict(zip(jaxpr.invars, inputs, strict=True))
 
         def read(var: Any) -> Fact:
-            return self.constant(var) if isinstance(var, Literal) else facts[var]
+            return self.constant(var) if is_literal(var) else facts[var]
 
         for eqn in jaxpr.eqns:
             operands = list(map(read, eqn.invars))
@@ -80,6 +80,19 @@ class Analysis(Generic[Fact]):
             before, carry = carry, [old | new | proceed for old, new in zip(carry, results, strict=True)]
             if carry == before:
                 return carry
+
+
+def is_literal(var: Any) -> bool:
+    return hasattr(var, "val")
+
+
+def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """`eqn`, and every equation at any depth inside it."""
+    yield eqn
+    for value in eqn.params.values():
+        for jaxpr in value if isinstance(value, tuple) else (value,):
+            for inner in getattr(_open(jaxpr), "eqns", ()):
+                yield from equations_in(inner)
 
 
 def _open(jaxpr: Any) -> Any:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxloss.step.dataflow import Analysis
+from jaxloss.step.dataflow import Analysis, JaxprEqn, equations_in
 from jaxloss.step.probe import Probe
 
 _MOVES = ("all_gather", "all_to_all", "ppermute")
@@ -152,9 +151,7 @@ class _Exchanges(Analysis[Flow]):
         return self.axis in axes if isinstance(axes, tuple | list) else axes == self.axis
 
     def _collectives_in(self, eqn: JaxprEqn) -> list[str]:
-        own = [eqn.primitive.name] if self._is_over_axis(eqn) else []
-        inside = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
-        return own + [name for inner in inside for name in self._collectives_in(inner)]
+        return [inner.primitive.name for inner in equations_in(eqn) if self._is_over_axis(inner)]
 
 
 def _through_split_head(flow: Flow) -> Flow:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
 
 from jaxloss.step.cut import FIRST
-from jaxloss.step.dataflow import Analysis
+from jaxloss.step.dataflow import Analysis, JaxprEqn, is_literal
 from jaxloss.step.terms import Terms, named
 
 
@@ -115,4 +114,4 @@ class _Shapes(Analysis[frozenset]):
         return [self.join(inputs) | {getattr(var.aval, "shape", ())} for var in eqn.outvars]
 
     def constant(self, var: Any) -> frozenset:
-        return frozenset([str(var.val) if isinstance(var, Literal) else getattr(var.aval, "shape", ())])
+        return frozenset([str(var.val) if is_literal(var) else getattr(var.aval, "shape", ())])
