@@ -161,11 +161,23 @@ def rows_and_results():
     return rows, jax.jit(both)(*rows)
 
 
+def test_without_jit_no_nan_is_made(rows_and_results):
+    rows, expected = rows_and_results
+    with jax.disable_jit(), jax.debug_nans(True):
+        assert_close(both(*rows), expected)
+
+
 def test_no_index_is_out_of_bounds(rows_and_results):
     rows, expected = rows_and_results
     error, results = jax.jit(checkify.checkify(both, checkify.index_checks))(*rows)
     assert error.get() is None
     assert_close(results, expected)
+
+
+def test_export_with_a_symbolic_batch(rows_and_results):
+    rows, expected = rows_and_results
+    exported = jax.export.export(jax.jit(both))(*jax.export.symbolic_args_specs(rows, "batch, _"))
+    assert_close(exported.call(*rows), expected)
 
 
 def test_vmap_matches_each_row_alone():
