@@ -139,14 +139,23 @@ def layer_by_layer(logits, mask):
     return jax.vmap(lambda x: jaxloss.load_balancing_loss(x, top_k=4, mask=mask), 2)(logits).over_layers().compute()
 
 
-def accumulate(total, x, mask):
+def accumulate(total, x, mask, with_rows=False):
     count = total(mask.sum())
 
     def add(carry, piece):
         loss, grad = jax.value_and_grad(lambda w: total(jnp.where(piece[1], w * piece[0], 0).sum()) / count)(1.0)
-        return carry + loss + grad, None
+        return carry + loss + grad, piece[0].sum(-1) if with_rows else None
 
-    return lax.scan(add, 0.0, (x.reshape(2, len(x) // 2, -1), mask.reshape(2, len(x) // 2, -1)))[0]
+    result, sums = lax.scan(add, 0.0, (x.reshape(2, len(x) // 2, -1), mask.reshape(2, len(x) // 2, -1)))
+    return result + sums.ravel() if with_rows else result
+
+
+def step_with_rows(*batch):
+    def loss_fn(w, batch):
+        return jaxloss.masked_mean(w * batch[0], batch[1]), jaxloss.per_row(batch[0].sum(-1))
+
+    (loss, sums), grad = jaxloss.value_and_grad(loss_fn, microbatches=2, has_aux=True)(1.0, batch)
+    return loss + grad + sums
 
 
 def merged(x, mask):
@@ -224,6 +233,7 @@ CASES = {
     "`sequence_mean`, packed": Case(packed, packed_mean, lambda n: [*tokens(n), segments(n)]),
     "`sequence_mean`, packed, weights": Case(packed, packed_mean, lambda n: [floats(8, n), floats(8, n), segments(n)]),
     "`value_and_grad`": Case(lambda *batch: sum(STEP(1.0, batch)), accumulate, tokens),
+    "`value_and_grad`, `per_row`": Case(step_with_rows, functools.partial(accumulate, with_rows=True), tokens),
     "`cross_entropy`": Case(
         lambda *args: jaxloss.cross_entropy(*args).compute(),
         cross_entropy,

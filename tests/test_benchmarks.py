@@ -1,4 +1,6 @@
+import inspect
 import os
+import re
 import sys
 
 import jax
@@ -6,8 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import jaxloss
 from benchmarks.harness import page, plots, results, table, tables
 from benchmarks.harness.parts import Part, run_parts
+from benchmarks.interface_cases import CASES
 
 ADVICE = "Run `python3 run.py benchmark --redraw`."
 
@@ -82,3 +86,9 @@ def test_parts_go_on_after_one_dies_or_hangs(capfd):
         assert outcome in summary
     assert not run_parts([python("hung", hang)], seconds=0.1)
     assert run_parts([python("optional", hang, must_finish=False)], seconds=0.1)
+
+
+def test_every_array_function_is_timed():
+    names = set(jaxloss.__all__) - set(jaxloss.mfu.__all__) | {"batch_flops"}  # The rest of mfu runs on the host.
+    functions = {name for name in names if inspect.isfunction(getattr(jaxloss, name))}
+    assert functions - set(re.findall(r"`(\w+)`", " ".join(CASES))) == set()
