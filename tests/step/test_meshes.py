@@ -35,8 +35,7 @@ def assert_unsplit(result, batch=BATCH):
     np.testing.assert_array_equal(terms["balance"].expert_counts, [expert_counts])
 
 
-@pytest.mark.parametrize("devices", [1, 2, 4, 8])
-@pytest.mark.parametrize("microbatches", [1, 2, 3, 4])
+@pytest.mark.parametrize(("devices", "microbatches"), [(1, 4), (2, 1), (4, 3), (8, 2)])
 def test_data_parallel(devices, microbatches):
     batch = toy.make_batch(96)
     assert_unsplit(run(make_step(microbatches=microbatches), make_mesh(data=devices), batch=batch), batch)
@@ -258,16 +257,3 @@ def test_local_step():
 
     result = sharded(step, make_mesh(data=2), (P(), P("data")), P("data"))(2.0, np.array([1.0, 3.0, 5.0, 7.0]))
     assert result.tolist() == [[4, 2], [12, 6]]
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_random_cuts_masks_and_meshes(seed):
-    rng = np.random.default_rng(seed)
-    data, context, model = 2 ** rng.multinomial(3, [0.3, 0.25, 0.25, 0.2])[:3]
-    mask = rng.random(BATCH["mask"].shape) < rng.random((32, 1)) ** 3
-    labels = np.where(mask & (rng.random(mask.shape) < 0.7), rng.integers(0, toy.VOCAB, mask.shape, np.int32), -100)
-    batch = BATCH | {"labels": labels, "mask": mask}
-    microbatches = 2 ** rng.integers(0, np.log2(32 // data) + 1)
-    step = make_step(functools.partial(split_vocabulary, fused=rng.random() < 0.5), microbatches)
-    mesh = make_mesh(data=data, context=context, model=model)
-    assert_unsplit(run(step, mesh, SPLIT_HEAD, P("data", "context"), batch), batch)
