@@ -41,10 +41,10 @@ class Cut:
             self._structure, [leaf if x is None else x for x, leaf in zip(rows, self._leaves, strict=True)]
         )
 
-    def sweep(self, body: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry) -> tuple[Carry, Any]:
+    def sweep(self, body: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, start: int = 0) -> tuple[Carry, Any]:
         """``lax.scan`` of `body` over micro-batch indices. A single one runs directly, so eager calls stay eager."""
         if self.microbatches > 1:
-            return lax.scan(body, carry, jnp.arange(self.microbatches, dtype=jnp.int32))
+            return lax.scan(body, carry, jnp.arange(start, self.microbatches, dtype=jnp.int32))
         carry, output = body(carry, FIRST)
         return carry, stack_of_one(output)
 

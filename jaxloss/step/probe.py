@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxloss.step.cut import FIRST
 from jaxloss.step.dataflow import Analysis, JaxprEqn, is_literal
-from jaxloss.step.terms import Terms, named
+from jaxloss.step.terms import Terms, counts_only, named
 
 
 class Inputs(NamedTuple):
@@ -66,6 +66,13 @@ class Probe:
         state = [int(flag) for flag in jax.tree.leaves(self.changed.state)]
         facts = self.follow(_Dependence(computed=0), [0] * len(jax.tree.leaves(self.inputs.params)), state, piece=1)
         return frozenset(name for name, term in facts.all_terms.items() if any(jax.tree.leaves(term)))
+
+    @functools.cached_property
+    def counts_need_params(self) -> bool:
+        """Whether the loss's counts depend on the parameters, and not on state that earlier micro-batches changed."""
+        state = [2 * flag for flag in jax.tree.leaves(self.changed.state)]
+        facts = self.follow(_Dependence(computed=0), [1] * len(jax.tree.leaves(self.inputs.params)), state, piece=0)
+        return max(jax.tree.leaves(counts_only(facts.terms))) == 1
 
     @functools.cached_property
     def reads_size(self) -> frozenset[str]:

@@ -1,6 +1,5 @@
 """One step's passes over its micro-batches: counts first, then gradients."""
 
-import dataclasses
 import functools
 import operator
 from typing import Any
@@ -17,7 +16,7 @@ from jaxloss.step.gradients import Accumulator, overwritten, spoil
 from jaxloss.step.models import Model
 from jaxloss.step.probe import Evaluate, Inputs, Outcome, Probe
 from jaxloss.step.rows import in_row_order
-from jaxloss.step.terms import Normaliser, Terms, map_named
+from jaxloss.step.terms import Normaliser, Terms, counts_only, map_named
 from jaxloss.step.totals import Totals
 
 
@@ -30,6 +29,8 @@ class Sweeps:
         self._evaluate = jax.jit(evaluate) if cut.microbatches > 1 else evaluate
         self.reduction = Reduction()
         self.reads_batch: frozenset[str] = frozenset()
+        self.counts_first_late = False
+        """Whether the first micro-batch is counted as it is differentiated, and left out of the first sweep."""
 
     @functools.cached_property
     def probe(self) -> Probe:
@@ -43,6 +44,8 @@ class Sweeps:
         try:
             self.reduction = Reduction.plan(self.probe, batch_axes, axis_name, param_specs)
             self.reads_batch = self.probe.reads_batch
+            # Inside shard_map that would put an all-reduce, and a wait for the slowest device, into every micro-batch.
+            self.counts_first_late = not (on_mesh or has_totals) and self.probe.counts_need_params
         except jax.errors.JAXTypeError:
             if on_mesh:
                 raise
@@ -68,14 +71,14 @@ class Sweeps:
         elif self.cut.microbatches > 1:
             normaliser = Normaliser(self.count(), {})
         accumulator = Accumulator(params, reduction.batch_axes, reduction.axes)
-        grads, state, stacked = self.accumulate(accumulator, normaliser, totals)
+        grads, state, normaliser, stacked = self.accumulate(accumulator, normaliser, totals)
 
         terms = {name: reduction.total(name, term) for name, term in stacked.terms.items()}
         checks = [reduction.copies_agree(name, term) for name, term in stacked.terms.items()]
         checks += [reduction.inputs_agree(params, self.cut.arrays)]
         checks += [] if totals is None else [totals.cover(terms, self.reads_batch)]
         valid = functools.reduce(operator.and_, checks)
-        loss = spoil((normaliser or Normaliser(terms, {})).share(terms), valid)
+        loss = spoil(normaliser.share(terms), valid)
         grads = accumulator.finish(grads, reduction.gradient_axes(params), valid)
 
         aux, state = self.as_caller_typed(map_named(self.total_metric, "aux", stacked.aux), state)
@@ -87,34 +90,46 @@ class Sweeps:
 
         def counts_of(state: Any, index: jax.Array) -> tuple[Any, Terms]:
             outcome = self.evaluate(self.model.params, state, index)
-            return outcome.state, _counts_only(outcome.terms)
+            return outcome.state, counts_only(outcome.terms)
 
-        _, stacked = self.cut.sweep(counts_of, self.settled_state(self.model.params))
+        _, stacked = self.cut.sweep(counts_of, self.settled_state(self.model.params), int(self.counts_first_late))
         return lax.stop_gradient({name: self.reduction.total(name, term) for name, term in stacked.items()})
 
     def accumulate(
         self, accumulator: Accumulator, normaliser: Normaliser | None, totals: Totals | None
-    ) -> tuple[Any, Any, Outcome]:
-        """The second sweep: this device's gradient, the final state, and the micro-batches' outcomes, stacked."""
-        is_looped = self.cut.microbatches > 1
+    ) -> tuple[Any, Any, Normaliser, Outcome]:
+        """The second sweep: this device's gradient, the final state and counts, and the stacked outcomes."""
 
-        def share(params: Any, state: Any, index: jax.Array) -> tuple[jax.Array, Outcome]:
+        def share(params: Any, state: Any, known: Normaliser | None, index: jax.Array) -> tuple[jax.Array, Any]:
             outcome = self.evaluate(params, state, index)
             if totals is not None:
                 totals.check_alike(outcome.terms)
-            counts = {} if normaliser else stack_of_one(_counts_only(outcome.terms))
-            whole = normaliser or Normaliser({name: self.reduction.total(name, t) for name, t in counts.items()}, {})
             own = {name: self.reduction.own_part(name, term, index) for name, term in outcome.terms.items()}
-            return whole.share(own), outcome._replace(params=()) if self.replays else outcome
+            whole = self.complete(known, outcome.terms, index)
+            return whole.share(own), (whole, outcome._replace(params=()) if self.replays else outcome)
 
-        def add_gradient(carry: tuple[Any, Any], index: jax.Array) -> tuple[Any, Outcome]:
-            total, state = carry
-            grads, outcome = jax.grad(share, has_aux=True)(accumulator.params, state, index)
-            return (accumulator.add(total, grads), outcome.state), outcome._replace(state=())
+        def add_gradient(carry: tuple, index: jax.Array) -> tuple[tuple, Outcome]:
+            total, state, known = carry
+            grads, (whole, outcome) = jax.grad(share, has_aux=True)(accumulator.params, state, known, index)
+            return (accumulator.add(total, grads), outcome.state, whole), outcome._replace(state=())
 
-        start = accumulator.start() if is_looped else None
-        (grads, state), stacked = self.cut.sweep(add_gradient, (start, self.settled_state(accumulator.params)))
-        return grads, state, stacked
+        start = accumulator.start() if self.cut.microbatches > 1 else None
+        carry, stacked = self.cut.sweep(add_gradient, (start, self.settled_state(accumulator.params), normaliser))
+        return *carry, stacked
+
+    def complete(self, known: Normaliser | None, terms: Terms, index: jax.Array) -> Normaliser:
+        """The whole batch's counts: the `known` ones, with those of micro-batch `index` if no sweep has counted it."""
+        counts = counts_only(terms)
+        if known is None:
+            return Normaliser({name: self.reduction.total(name, t) for name, t in stack_of_one(counts).items()}, {})
+        if not self.counts_first_late:
+            return known
+        late = {
+            name: known.counts[name].merge(term.map_tallies(lambda tally: tally.only_if(index == 0)))
+            for name, term in counts.items()
+            if name not in self.reduction.batch_free
+        }
+        return Normaliser(known.counts | late, {})
 
     def total_metric(self, name: str, stacked: PartialLoss) -> PartialLoss:
         valid = self.reduction.copies_agree(name, stacked)
@@ -156,10 +171,3 @@ class Sweeps:
             (params, _), _ = self.cut.sweep(replay, start)
         untracked = mesh.among(self.reduction.batch_axes, tuple(self.reduction.layouts))
         self.model.commit(state, params, untracked, lambda: self.probe.changed)
-
-
-def _counts_only(terms: Terms) -> Terms:
-    return {
-        name: dataclasses.replace(term, tallies={count: term.tallies[count] for count in term.counts})
-        for name, term in terms.items()
-    }

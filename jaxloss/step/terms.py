@@ -1,5 +1,6 @@
 """The terms of a loss as a flat dict, named by their place in what ``loss_fn`` returned."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -52,3 +53,10 @@ def loss_terms(name: str, tree: Any) -> Terms:
                 " in aux, with has_aux=True."
             )
     return terms
+
+
+def counts_only(terms: Terms) -> Terms:
+    return {
+        name: dataclasses.replace(term, tallies={count: term.tallies[count] for count in term.counts})
+        for name, term in terms.items()
+    }

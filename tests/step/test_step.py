@@ -232,3 +232,10 @@ class TestCost:
         reductions = instructions(compiled, "all-reduce")
         assert not any(looped for _, looped in reductions)
         assert sum(size > toy.EXPERTS for size, _ in reductions) == 1
+
+    def test_one_microbatch_is_counted_as_it_is_differentiated(self):
+        flops = [
+            jaxloss.count_flops(jaxloss.value_and_grad(toy.loss_fn, microbatches=k), PARAMS, BATCH) for k in (1, 4)
+        ]
+        up_to_the_router = 2 * BATCH["tokens"].size * toy.WIDTH * (toy.VOCAB + toy.EXPERTS)
+        assert flops[1] - flops[0] == up_to_the_router * 3 / 4
