@@ -31,6 +31,11 @@ def varying_axes(tree: Any) -> Axes:
     return tuple(axis for axis in in_scope if axis in found)
 
 
+def type_varies(aval: Any, axis: Hashable) -> bool:
+    """Whether the type of a jaxpr's variable varies over `axis`."""
+    return axis in getattr(getattr(aval, "manual_axis_type", None), "varying", ())
+
+
 def untracked(axes: Iterable[Hashable]) -> Axes:
     """Those of `axes` for which JAX cannot tell what varies."""
     return tuple(axis for axis in axes if axis not in varying_axes(lax.axis_index(axis)))

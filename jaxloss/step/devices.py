@@ -19,7 +19,7 @@ def batch_axes(batch: Any, axis_name: AxisName) -> Axes:
     """The axes that split the batch: those that JAX sees, and those that the caller names where it cannot."""
     if axis_name is None:
         return mesh.split_axes(batch, None)
-    return mesh.varying_axes(batch) + mesh.untracked(mesh.named_axes(axis_name))
+    return mesh.varying_axes(batch) + _untracked(mesh.named_axes(axis_name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,28 +44,34 @@ class Reduction:
     @classmethod
     def plan(cls, probe: Probe, batch_axes: Axes, axis_name: AxisName, param_specs: Any) -> Self:
         named = batch_axes if axis_name is None else mesh.named_axes(axis_name)
+        named = mesh.without(named, mesh.untracked(named)) + _untracked(named)
         layouts = _untracked_layouts(probe, named, param_specs)
         batch_axes = tuple(axis for axis in batch_axes if axis not in layouts or layouts[axis].splits_batch)
-        summed = mesh.among(batch_axes, named)
-        for axis in mesh.without(summed, tuple(layouts)):
-            layout.refuse_gathered_copies(probe, axis)
+        stages = tuple(axis for axis, along in layouts.items() if along.is_pipeline)
+        differ = {
+            axis: layouts[axis].varying if axis in layouts else layout.read_tracked(probe, axis, axis in batch_axes)
+            for axis in (*named, *layouts)
+        }
 
         terms = probe.types.all_terms
+        summed, own = mesh.among(batch_axes, named), {}
+        in_use = summed
+        for name, term in terms.items():
+            typed = mesh.among(mesh.varying_axes(term), mesh.manual_axes() if axis_name is None else named)
+            varying = mesh.without(typed + tuple(axis for axis in layouts if name in differ[axis]), term.shared_axes)
+            if stray := mesh.without(varying, named):
+                raise ValueError(f"{name} varies over {stray}, which the batch does not. {term.stray_axis_advice}")
+            if others := mesh.without(varying, mesh.without(batch_axes, stages)):
+                term.refuse_sum_over(name, others)
+            in_use += varying
+            own[name] = tuple(axis for axis in varying if name in differ[axis])
+            if name in probe.reads_size:
+                own[name] += mesh.without(summed, term.shared_axes)
+
+        axes = tuple(dict.fromkeys(mesh.among(named, in_use) + tuple(layouts)))
+        copies = {name: axes if terms[name].same_in_every_piece else mesh.without(axes, own[name]) for name in terms}
         reads_batch = probe.reads_batch | probe.reads_size
         free = frozenset(name for name, term in terms.items() if term.same_in_every_piece or name not in reads_batch)
-        own = {}
-        for name, term in terms.items():
-            varying = mesh.among(mesh.varying_axes(term), named if axis_name is not None else mesh.manual_axes())
-            varying += tuple(axis for axis, along in layouts.items() if name in along.varying)
-            own[name] = mesh.without(varying + (summed if name in probe.reads_size else ()), term.shared_axes)
-            if stray := mesh.without(own[name], named):
-                raise ValueError(f"{name} varies over {stray}, which the batch does not. {term.stray_axis_advice}")
-            stages = tuple(axis for axis, along in layouts.items() if along.is_pipeline)
-            if others := mesh.without(own[name], mesh.without(batch_axes, stages)):
-                term.refuse_sum_over(name, others)
-
-        axes = tuple(dict.fromkeys(mesh.among(named, sum(own.values(), summed)) + tuple(layouts)))
-        copies = {name: axes if terms[name].same_in_every_piece else mesh.without(axes, own[name]) for name in terms}
         return cls(batch_axes, axes, copies, free, layouts)
 
     def own_part(self, name: str, term: PartialLoss, microbatch: Any) -> PartialLoss:
@@ -112,9 +118,14 @@ class Reduction:
         ]
 
 
+def _untracked(axes: Axes) -> Axes:
+    """The untracked `axes`, less those of one device, along which there is nothing to work out."""
+    return tuple(axis for axis in mesh.untracked(axes) if jax.lax.axis_size(axis) > 1)
+
+
 def _untracked_layouts(probe: Probe, named: Axes, param_specs: Any) -> dict[Hashable, Layout]:
     """The untracked axes that the step must sum over: those that are named, and those that gradients cross."""
-    axes = mesh.untracked(dict.fromkeys(named + mesh.manual_axes()))
+    axes = _untracked(tuple(dict.fromkeys(named + mesh.manual_axes())))
     layouts = {axis: layout.read_untracked(probe, axis, axis in named, param_specs) for axis in axes}
     return {axis: along for axis, along in layouts.items() if axis in named or along.has_exchanges}
 

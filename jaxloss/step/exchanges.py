@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxloss.core import mesh
 from jaxloss.step.dataflow import Analysis, JaxprEqn, equations_in
 from jaxloss.step.probe import Probe
 
@@ -44,12 +45,16 @@ class Flow(NamedTuple):
     """Parameters that were sent to other devices as they are, and so are shards."""
     vocabulary: int = 0
     """Parameters of a head whose vocabulary the axis splits."""
+    ambiguous: bool = False
+    """Whether what was gathered, or the head, was a blend, of which only some parameters may be shards."""
+    summed: int = 0
+    """Parameters that were reduced before they met the batch, as for a penalty on shards."""
     head_of_own_rows: bool = False
     """Whether such a head took rows that were not gathered, so that the axis cannot split the batch too."""
     exchanged: bool = False
     """Whether there was any collective whose gradient autodiff takes."""
     unexplained: bool = False
-    """Whether there was one other than a parameter's gather or a head's sum."""
+    """Whether there was one other than a head's sum, among values that came from the batch."""
     handwritten: bool = False
     """Whether there was a ``psum`` with a gradient of its own, as in Megatron's tensor parallelism."""
     handed_on: bool = False
@@ -67,7 +72,7 @@ def follow(probe: Probe, axis: Hashable, sharded: Sequence[bool], splits_batch: 
         Flow(varies=flag, leaves=1 << i, last=1 << i if jnp.ndim(leaf) else 0)
         for i, (leaf, flag) in enumerate(zip(leaves, sharded, strict=True))
     ]
-    state = [exchanges.unknown(jnp.ndim(leaf)) for leaf in jax.tree.leaves(probe.inputs.state)]
+    state = [exchanges.unknown(jax.typeof(leaf)) for leaf in jax.tree.leaves(probe.inputs.state)]
     rows = Flow(varies=splits_batch, from_batch=True, own_rows=True)
     flows = probe.follow(exchanges, params, state, rows).all_terms
     return {
@@ -81,15 +86,18 @@ class _Exchanges(Analysis[Flow]):
 
     def __init__(self, axis: Hashable, splits_batch: bool, single: int) -> None:
         self.axis, self.splits_batch = axis, splits_batch
+        self.is_tracked = not mesh.untracked([axis])
         self.single = single
         """The parameters of one entry. Beside a larger one, such a parameter is a gain and not a shard."""
 
-    def unknown(self, rank: int) -> Flow:
-        """An array from elsewhere may be split like the batch. A scalar, such as a coefficient, is taken not to be."""
-        return Flow(varies=self.splits_batch and rank > 0)
+    def unknown(self, aval: Any) -> Flow:
+        """A value from elsewhere. Unless its type tells, an array may be split like the batch and a scalar is not."""
+        if self.is_tracked:
+            return Flow(varies=mesh.type_varies(aval, self.axis))
+        return Flow(varies=self.splits_batch and getattr(aval, "ndim", 0) > 0)
 
     def constant(self, var: Any) -> Flow:
-        return self.unknown(getattr(var.aval, "ndim", 0))
+        return self.unknown(var.aval)
 
     def equation(self, eqn: JaxprEqn, inputs: list[Flow]) -> list[Flow]:
         name = eqn.primitive.name
@@ -138,10 +146,13 @@ class _Exchanges(Analysis[Flow]):
             flow |= Flow(
                 exchanged=True,
                 gathered=flow.last if is_gather else 0,
-                unexplained=not (is_gather or flow.from_split_head),
+                ambiguous=is_gather and bool(flow.last & flow.blended),
+                summed=0 if is_gather or flow.from_batch else flow.leaves,
+                unexplained=flow.from_batch and not flow.from_split_head,
                 handed_on=flow.from_batch and name == "ppermute",
             )
-        leaves_copies = name.startswith(_LEAVES_COPIES) and not eqn.params.get("axis_index_groups")
+        is_partial = "scatter" in name or eqn.params.get("axis_index_groups")
+        leaves_copies = name.startswith(_LEAVES_COPIES) and not is_partial
         return flow._replace(
             varies=not leaves_copies, own_rows=False, from_position=False, unshared=0, from_split_head=False
         )
@@ -155,7 +166,8 @@ class _Exchanges(Analysis[Flow]):
 
 
 def _through_split_head(flow: Flow) -> Flow:
-    found = Flow(vocabulary=flow.last, head_of_own_rows=flow.own_rows, exchanged=bool(flow.leaves))
+    ambiguous, exchanged = bool(flow.last & flow.blended), bool(flow.leaves)
+    found = Flow(vocabulary=flow.last, ambiguous=ambiguous, head_of_own_rows=flow.own_rows, exchanged=exchanged)
     return (flow | found)._replace(varies=True, from_split_head=True, unshared=0)
 
 

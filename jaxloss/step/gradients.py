@@ -104,6 +104,7 @@ def _widen(x: Any) -> jax.Array:
 
 def _sharded_like(x: jax.Array, param: Any) -> jax.Array:
     """`x`, tied to `param` by a select that the compiler removes once it has given them the same Auto sharding."""
-    if not isinstance(param, jax.core.Tracer) or jax.sharding.get_abstract_mesh().are_all_axes_manual:
+    device_mesh = jax.typeof(param).sharding.mesh  # empty also where only jit's in_shardings name a mesh
+    if not isinstance(param, jax.core.Tracer) or not (device_mesh.empty or device_mesh.auto_axes):
         return x
     return jnp.where(False, _widen(lax.stop_gradient(param)), x)

@@ -35,7 +35,7 @@ def read_untracked(probe: Probe, axis: Hashable, is_named: bool, param_specs: An
         sharded = [_splits(spec, axis) for spec in _spec_of_each(param_specs, probe.inputs.params)]
     else:
         shards = found.gathered | found.vocabulary
-        if shards & found.blended or (found.unexplained and not is_named):
+        if found.ambiguous or (not is_named and (found.unexplained or found.summed & ~shards)):
             raise ValueError(
                 f"loss_fn sends values along {axis!r}, and under pmap or check_vma=False JAX cannot tell which "
                 "parameters that axis splits. Use check_vma=True, or give value_and_grad the parameters' in_specs as "
@@ -60,14 +60,17 @@ def read_untracked(probe: Probe, axis: Hashable, is_named: bool, param_specs: An
     return Layout(sharded, varying, splits_batch, found.exchanged, has_stages and found.handed_on)
 
 
-def refuse_gathered_copies(probe: Probe, axis: Hashable) -> None:
-    """Refuse parameters that vary over a tracked `axis` of the batch, but are used as if they were whole."""
+def read_tracked(probe: Probe, axis: Hashable, splits_batch: bool) -> frozenset[str]:
+    """The terms that may differ along a tracked axis. Types say so too of the copies from ``all_gather``."""
     varying = [axis in mesh.varying_axes(leaf) for leaf in jax.tree.leaves(probe.inputs.params)]
-    if any(varying):
-        _refuse_copies(probe, axis, varying, _of_loss(probe, exchanges.follow(probe, axis, varying, True)))
+    flows = exchanges.follow(probe, axis, varying, splits_batch)
+    if splits_batch and jax.lax.axis_size(axis) > 1:
+        _refuse_copies(probe, axis, varying, _of_loss(probe, flows))
+    return frozenset(name for name, flow in flows.items() if flow.varies)
 
 
 def _refuse_copies(probe: Probe, axis: Hashable, varying: list[bool], flow: Flow) -> None:
+    """Refuse parameters that vary over an axis of the batch, but are used as if they were whole."""
     suspects = flow.unshared & ~flow.gathered
     for i, (path, _) in enumerate(jax.tree.leaves_with_path(probe.inputs.params)):
         if varying[i] and suspects >> i & 1:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from support import assert_close, in_float64, make_mesh, place, sharded
@@ -120,6 +121,18 @@ def test_totals_share_out_terms_without_the_batch(microbatches, counted):
     share = jax.jit(jaxloss.value_and_grad(penalties, microbatches=microbatches))
     shares = [share(KERNEL, piece, totals=totals) for piece in (ROWS[:2], ROWS[2:])]
     assert_close(jax.tree.map(np.add, *shares), PENALISED)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_sums_over_gathered_copies_and_over_shards(check_vma):
+    def loss_fn(shard, x):
+        w, rows = (lax.all_gather(part, "data", tiled=True) for part in (shard, x))
+        return [jaxloss.masked_sum(values) for values in (w**2, shard**3, w[None] * rows)]
+
+    step = jaxloss.value_and_grad(loss_fn, microbatches=2, axis_name="data")
+    run = sharded(step, make_mesh(data=2), P("data"), (P(), P("data")), check_vma=check_vma)
+    textbook = jax.value_and_grad(lambda w, x: (w**2 + w**3).sum() + (w * x).sum())
+    assert_close(run(KERNEL[0], ROWS), in_float64(textbook, KERNEL[0], ROWS))
 
 
 def test_totals_show_a_regularizer_that_depends_on_the_batch():

@@ -84,9 +84,12 @@ def test_replicated_head_of_which_each_device_takes_a_slice():
 def test_fsdp(axes):
     def loss_fn(shards, batch):
         gathered = {name: lax.all_gather(shards[name], axes, tiled=True) for name in ("embed", "bias")}
-        return mean_loss(shards | gathered, batch)
+        decay = lax.psum((shards["embed"] ** 2).sum() + (shards["bias"] ** 2).sum(), axes)
+        return mean_loss(shards | gathered, batch), jaxloss.regularizer(decay)
 
-    assert_close(run(loss_fn, REPLICATED | {"embed": P(axes), "bias": P(axes)}), EXPECTED)
+    loss, grads = EXPECTED
+    expected = loss + (PARAMS["embed"] ** 2).sum(), grads | {"embed": grads["embed"] + 2 * PARAMS["embed"]}
+    assert_close(run(loss_fn, REPLICATED | {"embed": P(axes), "bias": P(axes)}), expected)
 
 
 def test_tensor_parallel_layers_need_their_specs():
