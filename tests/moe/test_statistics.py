@@ -1,4 +1,4 @@
-"""One suite for every implementation of the statistics: plain jnp, chunks on a CPU, and the kernels."""
+"""One suite for every implementation of the statistics: jnp, its forms for CPUs and accelerators, and the kernels."""
 
 import functools
 
@@ -12,10 +12,12 @@ from moe.reference import KERNEL, assert_close, coin, normal
 from jaxloss.ops.mosaic import Mosaic
 from jaxloss.ops.router import cpu, mosaic_gpu
 from jaxloss.ops.router import reference as plain
+from jaxloss.ops.router.accelerator import TwoPasses
+from jaxloss.ops.router.axis import ExpertAxis
 from jaxloss.ops.router.contract import Request, Routing, Statistics
 
 
-@pytest.fixture(params=["plain", "cpu", pytest.param("kernel", marks=pytest.mark.kernel)])
+@pytest.fixture(params=["plain", "cpu", "accelerator", pytest.param("kernel", marks=pytest.mark.kernel)])
 def backend(request, monkeypatch):
     """The forward and backward functions, with chunks and grids so small that these arrays span several."""
     monkeypatch.setattr(cpu, "_SMALLEST_CHUNK", 1500)
@@ -23,7 +25,9 @@ def backend(request, monkeypatch):
     if request.param == "kernel":
         mosaic = Mosaic(multiprocessors=1, interpret=KERNEL == "interpret")
         return [functools.partial(f, mosaic=mosaic) for f in (mosaic_gpu.statistics, mosaic_gpu.gradient)]
-    return cpu.statistics if request.param == "cpu" else in_groups(plain.statistics), in_groups(plain.gradient)
+    experts = TwoPasses() if request.param == "accelerator" else ExpertAxis()
+    forward = in_groups(functools.partial(plain.statistics, experts=experts))
+    return cpu.statistics if request.param == "cpu" else forward, in_groups(plain.gradient)
 
 
 def in_groups(function):
@@ -89,6 +93,9 @@ def test_ranking_is_exact_and_ties_go_to_the_lower_index(backend, experts, k, dt
         1 + float(info.eps) * rng.integers(0, 4, shape),
         neighbours,
         -neighbours,
+        # Each shortcut must notice the one row that it gets wrong.
+        np.concatenate([normal(15, experts), 1 + float(info.eps) * np.arange(experts)[None]]),
+        np.concatenate([normal(14, experts), np.full((1, experts), -np.inf), np.ones((1, experts))]),
     ]
     logits = np.stack(groups).astype(dtype)
     expected = [np.bincount(reference.top_k(x, k).ravel(), minlength=experts) for x in logits]
@@ -101,6 +108,13 @@ def test_extreme_logits_stay_finite(backend, score):
     logits[0, :, ::2] = -np.inf
     logits[3] *= 40
     check(backend, logits, np.ones((4, 9), bool), 4, score)
+
+
+def test_the_merging_network_finds_the_largest_for_every_k():
+    logits = np.random.default_rng(5).integers(0, 12, (200, 35)).astype(np.float32)
+    sizes = [1, 2, 3, 5, 6, 10, 13, 16]
+    for k, chosen in zip(sizes, jax.jit(lambda x: [TwoPasses().is_top_k(x, n) for n in sizes])(logits), strict=True):
+        np.testing.assert_array_equal(np.nonzero(chosen)[1].reshape(-1, k), np.sort(reference.top_k(logits, k)))
 
 
 def test_given_choices_are_counted_and_bad_ones_are_not(backend):

@@ -1,12 +1,13 @@
 """The statistics, taken over chunks that stay in a CPU's cache. Arrays are ``[groups, tokens, ...]``."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxloss.ops.router import formulas, reference
+from jaxloss.ops.router import reference
+from jaxloss.ops.router.axis import ExpertAxis, repeat
 from jaxloss.ops.router.contract import Request, Routing, Statistics
 
 # In logits. Smaller chunks cost more in overhead than they save, and larger ones leave the L2 cache.
@@ -17,7 +18,10 @@ def statistics(request: Request, routing: Routing) -> Statistics:
     chunks = _Chunks.of(routing.logits)
 
     def of_chunk(step: jax.Array) -> Statistics:
-        return jax.vmap(lambda part: reference.statistics(request, part, _Vectorized()))(chunks.read(routing, step))
+        part = chunks.read(routing, step)
+        unranked = request._replace(top_k=None)
+        sums = jax.vmap(lambda group: reference.statistics(unranked, group, Vectorized()))(part)
+        return sums._replace(counts=_counts(request.top_k, part) if request.top_k else None)
 
     def total(parts: jax.Array) -> jax.Array:
         sums = parts.reshape(*chunks.counts, *parts.shape[1:]).sum(1, dtype=parts.dtype)
@@ -32,8 +36,28 @@ def statistics(request: Request, routing: Routing) -> Statistics:
     return sums._replace(counts=assignments)
 
 
-class _Vectorized(formulas.ExpertAxis):
+def _counts(top_k: int, part: Any) -> jax.Array:
+    """Ranking 32 bits exactly takes two passes. A single one that ignores ties is right if it finds none."""
+
+    def count(experts: ExpertAxis) -> jax.Array:
+        return jax.vmap(reference.column_sums)(experts.is_top_k(part.logits, top_k) & part.mask)
+
+    def optimistically() -> jax.Array:
+        counts = count(_IgnoringTies())
+        return lax.cond(counts.sum() == top_k * part.mask.sum(), lambda: counts, lambda: count(Vectorized()))
+
+    if part.logits.dtype.itemsize < 4:
+        return count(Vectorized())
+    # Logits that were widened from 16 bits tie in every chunk, and one row is enough to tell.
+    row = part.logits[0, 0]
+    was_narrow = (lax.reduce_precision(row, exponent_bits=8, mantissa_bits=10) == row).all()
+    return lax.cond(was_narrow, lambda: count(Vectorized()), optimistically)
+
+
+class Vectorized(ExpertAxis):
     """XLA's CPU backend fuses and vectorises long reductions of float arithmetic, but not of integers or selects."""
+
+    spare_bits = 2
 
     def kth_largest(self, keys: jax.Array, k: int) -> jax.Array:
         if keys.shape[-1] <= 32:
@@ -49,7 +73,15 @@ class _Vectorized(formulas.ExpertAxis):
             # The product is at least `floats` where they are below `last`, and not positive elsewhere.
             return self.reduce(jnp.max, jnp.minimum(floats, (last - floats) * gain))
 
-        return lax.bitcast_convert_type(formulas.repeat(next_below, k - 1, top), keys.dtype) - 2 ** (size - 2)
+        last = jnp.maximum(repeat(next_below, k - 1, top), 0)
+        return lax.bitcast_convert_type(last, keys.dtype) - 2 ** (size - 2)
+
+
+class _IgnoringTies(Vectorized):
+    def top_keys(self, keys: jax.Array, key_bits: int, zero_bits: int, k: int) -> jax.Array:
+        """At least `k` of each token's keys, and more where some of them are equal but for the spare bits."""
+        keys >>= self.spare_bits
+        return keys >= self.kth_largest(keys, k)
 
 
 class _Chunks(NamedTuple):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxloss.core.checks import accumulation_dtype
 from jaxloss.core.mesh import Axes
 from jaxloss.ops.router import formulas, reference
+from jaxloss.ops.router.axis import ExpertAxis
 from jaxloss.ops.router.contract import Request, Routing, Statistics
 from jaxloss.ops.router.op import aligned, top_k_mask
 from jaxloss.ops.segments import document_totals
@@ -36,9 +37,7 @@ def document_statistics(
     @jax.checkpoint
     def weighted_sums(logits: jax.Array, loads: jax.Array) -> Statistics:
         # Masking a result keeps NaNs in masked logits out of its value, but not out of JAX's own derivatives.
-        p, _, z = formulas.statistics(
-            request._replace(top_k=None), reference.masked(logits, mask), formulas.ExpertAxis()
-        )
+        p, _, z = formulas.statistics(request._replace(top_k=None), reference.masked(logits, mask), ExpertAxis())
         weights = loads.astype(dtype) / jnp.square(jnp.maximum(lengths.astype(dtype), 1))[..., None]
         return reference.masked_sums(Statistics(p * weights, None, z), mask)
 

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 
 from jaxloss.ops.mosaic import Mosaic
 from jaxloss.ops.router import formulas, reference
+from jaxloss.ops.router.axis import ExpertAxis
 from jaxloss.ops.router.contract import Request, Routing, Statistics, sum_dtype
 from jaxloss.ops.router.tiles import Tile
 
@@ -54,9 +55,7 @@ def gradient(request: Request, routing: Routing, cotangent: Statistics, *, mosai
     return mosaic.launch(router_gradient, walk.grid, (routing, cotangent), out_type, tile.stage)[:, :length]
 
 
-def _sum_rows(
-    terms: Callable[[jax.Array, formulas.ExpertAxis], Any], routing: Routing, fill: float, mosaic: Mosaic
-) -> Any:
+def _sum_rows(terms: Callable[[jax.Array, ExpertAxis], Any], routing: Routing, fill: float, mosaic: Mosaic) -> Any:
     """The column sums of each array in ``terms(tile)``, over each group's real tokens. `fill` pads the columns."""
     groups, length, columns = routing.logits.shape
     tile = Tile(columns, routing.logits.dtype, mosaic)
@@ -79,11 +78,18 @@ def _sum_rows(
 
     out_type = jax.tree.map(
         lambda term: jax.ShapeDtypeStruct((walk.grid, tile.shape[1]), sum_dtype(term.dtype)),
-        jax.eval_shape(lambda x: terms(x, formulas.ExpertAxis()), jax.ShapeDtypeStruct(tile.shape, tile.dtype)),
+        jax.eval_shape(lambda x: terms(x, ExpertAxis()), jax.ShapeDtypeStruct(tile.shape, tile.dtype)),
     )
     scratch = tile.stage, jax.tree.map(lambda out: tile.sum_stage(out.dtype), out_type)
     sums = mosaic.launch(router_sums, walk.grid, routing, out_type, scratch)
-    return jax.tree.map(lambda x: x.reshape(groups, walk.blocks, -1).sum(1, dtype=x.dtype)[:, :columns], sums)
+    return jax.tree.map(lambda x: x[:, :columns], _sum_blocks(sums, groups))
+
+
+def _sum_blocks(sums: Any, groups: int) -> Any:
+    """Each group's total of the blocks' `sums`. One reduction of them all is one launch."""
+    blocks = jax.tree.map(lambda x: x.reshape(groups, -1, x.shape[-1]), sums)
+    zeros = jax.tree.map(lambda x: jnp.zeros((), x.dtype), sums)
+    return lax.reduce(blocks, zeros, functools.partial(jax.tree.map, lax.add), (1,))
 
 
 class _Walk(NamedTuple):

@@ -17,12 +17,15 @@ from jaxloss.ops.op import Implementation, ImplementationName, Op, Site, has_wor
 from jaxloss.ops.partition import sharded_like
 from jaxloss.ops.primitive import apply
 from jaxloss.ops.router import cpu, reference
+from jaxloss.ops.router.accelerator import TwoPasses
+from jaxloss.ops.router.axis import ExpertAxis
 from jaxloss.ops.router.contract import Request, Routing, Statistics, sum_dtype
 
 # What the kernels hold in registers without spilling, and so where they are the default.
 _SERVED_EXPERTS, _SERVED_TOP_K = range(8, 513), range(17)
 MOST_EXPERTS = 2048  # for a kernel that is asked for by name
 _FEW_LOGITS = 2**13  # too few for chunks to pay
+_ANYWHERE = ExpertAxis()
 
 
 def router_statistics(
@@ -64,7 +67,7 @@ class _RouterOp(Op):
 
     request: Request = Request()  # noqa: RUF009
 
-    def reference(self, inputs: Any) -> Any:
+    def reference(self, inputs: Any, experts: ExpertAxis = _ANYWHERE) -> Any:
         raise NotImplementedError
 
     def with_kernel(self, kernels: Any, inputs: Any, mosaic: Any) -> Any:
@@ -83,7 +86,8 @@ def _with_flat_tokens(function: Callable[[Any], Any], inputs: Any) -> Any:
 
 
 def _run_reference(op: _RouterOp, site: Site, inputs: Any) -> Any:
-    return op.reference(inputs)
+    ranking = cpu.Vectorized() if site.target.platform == "cpu" else TwoPasses()
+    return op.reference(inputs, ranking if op.request.top_k else _ANYWHERE)
 
 
 def _run_in_chunks(op: _RouterOp, site: Site, routing: Routing) -> Statistics:
@@ -128,8 +132,8 @@ class RouterStatistics(_RouterOp):
 
     implementations = _KERNEL, _INTERPRETED_KERNEL, _CPU_CHUNKS, _REFERENCE
 
-    def reference(self, inputs: Routing) -> Statistics:
-        return reference.statistics(self.request, inputs)
+    def reference(self, inputs: Routing, experts: ExpertAxis = _ANYWHERE) -> Statistics:
+        return reference.statistics(self.request, inputs, experts)
 
     def with_kernel(self, kernels: Any, inputs: Routing, mosaic: Any) -> Statistics:
         return kernels.statistics(self.request, inputs, mosaic=mosaic)
@@ -153,7 +157,7 @@ class _RouterTangent(_RouterOp):
     def choose(self, site: Site, inputs: Any) -> Implementation:
         return _REFERENCE  # `implementation` is kept for the gradient
 
-    def reference(self, inputs: tuple[Routing, jax.Array]) -> Statistics:
+    def reference(self, inputs: tuple[Routing, jax.Array], experts: ExpertAxis = _ANYWHERE) -> Statistics:
         return reference.tangent(self.request, *inputs)
 
     def result_types(self, inputs: Any) -> Statistics:
@@ -175,7 +179,7 @@ class _RouterGradient(_RouterOp):
 
     implementations = _KERNEL, _INTERPRETED_KERNEL, _REFERENCE
 
-    def reference(self, inputs: tuple[Routing, Statistics]) -> jax.Array:
+    def reference(self, inputs: tuple[Routing, Statistics], experts: ExpertAxis = _ANYWHERE) -> jax.Array:
         return reference.gradient(self.request, *inputs)
 
     def with_kernel(self, kernels: Any, inputs: Any, mosaic: Any) -> jax.Array:
@@ -201,8 +205,8 @@ class TopKMask(_RouterOp):
 
     implementations = (_REFERENCE,)
 
-    def reference(self, inputs: jax.Array) -> jax.Array:
-        return reference.top_k_mask(self.request, inputs)
+    def reference(self, inputs: jax.Array, experts: ExpertAxis = _ANYWHERE) -> jax.Array:
+        return experts.is_top_k(inputs, self.request.top_k or 0)
 
     def result_types(self, inputs: Any) -> Any:
         return jax.ShapeDtypeStruct(inputs.shape, bool)
@@ -217,7 +221,7 @@ class ColumnSums(_RouterOp):
     # On an H100, XLA's own reduction was the faster at every size.
     implementations = _KERNEL._replace(suits=only_by_name), _INTERPRETED_KERNEL, _REFERENCE
 
-    def reference(self, inputs: jax.Array) -> jax.Array:
+    def reference(self, inputs: jax.Array, experts: ExpertAxis = _ANYWHERE) -> jax.Array:
         return reference.column_sums(inputs)
 
     def with_kernel(self, kernels: Any, inputs: jax.Array, mosaic: Any) -> jax.Array:

@@ -1,18 +1,18 @@
 """The statistics in plain jnp: their definition, which XLA can partition and JAX can differentiate."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxloss.ops.router import formulas
+from jaxloss.ops.router.axis import ExpertAxis
 from jaxloss.ops.router.contract import Request, Routing, Statistics, sum_dtype
 
-_LAST_AXIS = formulas.ExpertAxis()
+_LAST_AXIS = ExpertAxis()
 
 
-def statistics(request: Request, routing: Routing, experts: formulas.ExpertAxis = _LAST_AXIS) -> Statistics:
+def statistics(request: Request, routing: Routing, experts: ExpertAxis = _LAST_AXIS) -> Statistics:
     terms = formulas.statistics(request, routing.logits, experts)
     return with_choices_counted(masked_sums(terms, routing.mask), routing)
 
@@ -33,10 +33,6 @@ def tangent(request: Request, routing: Routing, d_logits: jax.Array) -> Statisti
         return statistics(request, routing._replace(logits=masked(logits, routing.mask)))
 
     return jax.jvp(forward, (routing.logits,), (d_logits,))[1]
-
-
-def top_k_mask(request: Request, logits: jax.Array) -> Any:
-    return formulas.statistics(request, logits, _LAST_AXIS).counts
 
 
 def masked_sums(terms: Statistics, mask: jax.Array | None) -> Statistics:

@@ -17,19 +17,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss.ops import compat
 from jaxloss.ops.mosaic import Mosaic
-from jaxloss.ops.router import formulas
+from jaxloss.ops.router.axis import ExpertAxis, repeat
 
 _WARPS, _LANES = 4, 32
 _VALUES_PER_THREAD = 16
 _VECTOR_BYTES, _SECTOR_BYTES = 16, 32
 
 
-class Tile(formulas.ExpertAxis):
+class Tile(ExpertAxis):
     """A block of `shape` in registers: rows of `columns` values, padded to a width that their lanes divide."""
 
     def __init__(self, columns: int, dtype: np.dtype, mosaic: Mosaic) -> None:
         self.columns, self.dtype, self.mosaic = columns, dtype, mosaic
-        self.widest = widest = min(_VECTOR_BYTES // dtype.itemsize, 8)
+        widest = min(_VECTOR_BYTES // dtype.itemsize, 8)
         lanes = pl.next_power_of_2(pl.cdiv(columns, _VALUES_PER_THREAD))
         self.lanes = lanes = min(max(lanes, 2 if columns > widest else 1), _LANES)
         vector = math.gcd(columns // lanes, widest)
@@ -40,6 +40,8 @@ class Tile(formulas.ExpertAxis):
         self.shape = _WARPS * _LANES // lanes * max(_VALUES_PER_THREAD * lanes // width, 1), width
         self.layout = _layout(lanes, vector)
         self.stage = None if direct else plgpu.SMEM(self.shape, dtype)
+        self.copy_vector = math.gcd(columns, widest)
+        self.copy_lanes = min(2 ** int(math.log2(columns // self.copy_vector)), _LANES)
 
     def exp(self, x: jax.Array) -> jax.Array:
         return jnp.exp2(x * math.log2(math.e))  # Mosaic's exp spends three more instructions on subnormal results
@@ -49,6 +51,23 @@ class Tile(formulas.ExpertAxis):
 
     def reduce(self, reduction: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
         return self._spread(reduction(x, axis=1), 0)
+
+    def kth_largest(self, keys: jax.Array, k: int) -> jax.Array:
+        """Of distinct keys."""
+
+        def next_below(last: jax.Array) -> jax.Array:
+            # This addition wraps around so that `last` becomes the lowest integer, and the key below it the highest.
+            # With the maximum, it is a single instruction on Hopper.
+            shift = jnp.iinfo(keys.dtype).min - last
+            return self.reduce(jnp.max, keys + shift) - shift
+
+        return repeat(next_below, k - 1, self.reduce(jnp.max, keys))
+
+    def narrow(self, candidates: jax.Array, k: int, exactly: Callable[[], jax.Array]) -> jax.Array:
+        # Few tiles have a token whose logits nearly tie at its threshold. All 128 threads take the same branch.
+        ones = candidates.astype(jnp.int32)
+        total = ones.sum(1, dtype=jnp.int32).sum(dtype=jnp.int32)  # Mosaic reduces one axis at a time
+        return lax.cond(total == k * self.shape[0], lambda: ones, lambda: exactly().astype(jnp.int32))
 
     def zeros(self, dtype: np.dtype) -> jax.Array:
         return self.mosaic.lay_out(jnp.zeros(self.shape, dtype), self.layout)
@@ -88,8 +107,7 @@ class Tile(formulas.ExpertAxis):
 
     def _copy(self, source: Any, target: Any) -> None:
         """Loads have no masks, so a row is covered by as many whole runs as fit, and one more that overlaps them."""
-        vector = math.gcd(self.columns, self.widest)
-        lanes = min(2 ** int(math.log2(self.columns // vector)), _LANES)
+        lanes, vector = self.copy_lanes, self.copy_vector
         run = lanes * vector
         parts = [pl.ds(0, self.columns // run * run)] + [pl.ds(self.columns - run, run)] * (self.columns % run != 0)
         # Mosaic moves 4-byte vectors of neighbouring lanes with ldmatrix, which faults unless 16-byte aligned.
