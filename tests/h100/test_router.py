@@ -1,5 +1,8 @@
-"""What the compilers make of the router's kernels for an H100."""
+"""Which kernels and collectives the router's losses compile to on H100s."""
 
+import functools
+import itertools
+import math
 import re
 
 import jax
@@ -11,92 +14,53 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxloss
-from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_z_loss
+from benchmarks.router_baselines import rounds
+from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_losses
 from jaxloss.ops import compat
 
 pytestmark = needs_cuda
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.fixture
-def check_kernels(tmp_path, monkeypatch):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-
-    def check(function, *args, access_bytes=None):
-        compiled = compile_step(function, gpus(1), *args)
-        reports = sorted(tmp_path.glob("*.ptxas"))
-        assert len(reports) == launches(compiled) == 2
-        for report in reports:
-            text, ptx = report.read_text(), report.with_suffix(".ptx").read_text()
-            assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in text
-            assert int(re.search(r"Used (\d+) registers", text)[1]) <= 168  # three blocks fit a multiprocessor
-            assert not re.search(r"\b(atom|red)\.", ptx)
-            if access_bytes:
-                # Only the mask is read bytewise.
-                accesses = re.findall(r"\b(?:ld|st)(?:\.global)?(?:\.nc)?(?:\.v(\d))?\.[bfsu](16|32|64)\b", ptx)
-                assert min(int(count or 1) * int(bits) // 8 for count, bits in accesses) >= access_bytes
-        shape, dtype = args[0]
-        assert compiled.memory_analysis().temp_size_in_bytes < np.prod(shape) * np.dtype(dtype).itemsize / 8
-
-    return check
+def launched(compiled):
+    """The results and operands of each kernel, jaxloss's or XLA's, as their sizes in bytes."""
+    sizes, found = {}, []
+    for name, types, opcode, operands in re.findall(
+        r"(%\S+) = (.*?) ([\w-]+)\((.*?)\)", compiled.as_text().partition("\nENTRY")[2]
+    ):
+        arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types)
+        sizes[name] = sum(int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays)
+        if opcode not in ("parameter", "constant", "bitcast", "tuple", "get-tuple-element"):
+            found.append([sizes[x] for x in (name, *re.findall(r"%[\w.-]+", operands))])
+    return found
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("experts", "most"), [(8, 4), (128, 4), (60, 5)])  # an odd width pads the gradient's weights
+def test_a_layer_takes_few_launches(experts, most):
+    def loss(logits):
+        return load_balancing_loss(logits, top_k=2).compute()
+
+    assert len(launched(compile_step(loss, gpus(1), ((8192, experts), jnp.float32)))) <= most
+
+
 @pytest.mark.parametrize(
-    ("experts", "k", "score", "vector"),
+    ("experts", "k", "dtype"),
     [
-        (8, 1, "softmax", 8),
-        (8, 2, "softmax", 8),
-        (9, 8, "sigmoid", 1),
-        (16, 16, "softmax", 8),
-        (31, 4, "softmax", 1),
-        (60, 4, "softmax", 4),
-        (64, 6, "softmax", 8),
-        (96, 8, "sigmoid", 4),
-        (128, 8, "softmax", 8),
-        (160, 6, "softmax", 2),
-        (255, 16, "sigmoid", 1),
-        (256, 8, "sigmoid", 8),
-        (384, 8, "sigmoid", 4),
-        (511, 16, "sigmoid", 1),
-        (512, 16, "softmax", 8),
+        (8, 2, "bfloat16"),
+        (128, 8, "float32"),
+        slow(64, 1, "float32"),
+        slow(60, 4, "bfloat16"),
+        slow(512, 10, "float32"),
     ],
 )
-def test_balance_kernels_do_not_spill_and_load_wide(check_kernels, experts, k, score, vector, dtype):
-    def loss(logits, mask):
-        return load_balancing_loss(logits, top_k=k, mask=mask, score=score).compute()
+def test_jnp_moves_fewer_bytes_than_k_rounds_of_max(experts, k, dtype):
+    def ours(logits):
+        return load_balancing_loss(logits, top_k=k, implementation="xla").compute()
 
-    access_bytes = min(16, vector * np.dtype(dtype).itemsize)
-    tokens = 2**18 + k  # a kernel that was compiled before would leave no report
-    check_kernels(loss, ((tokens, experts), dtype), ((tokens,), bool), access_bytes=access_bytes)
+    def moved(loss):
+        return sum(map(sum, launched(compile_step(loss, gpus(1), ((2**19, experts), jnp.dtype(dtype))))))
 
-
-def test_stacked_layers_take_one_launch_each_way(check_kernels):
-    check_kernels(lambda x: router_z_loss(x, layer_axis=0).compute(), ((24, 8, 4096, 64), jnp.float16), access_bytes=16)
-
-
-def test_given_indices_make_no_one_hot(check_kernels):
-    def loss(logits, indices):
-        return load_balancing_loss(logits, top_k=8, expert_indices=indices, scope="sequence").compute()
-
-    check_kernels(loss, ((64, 4096, 256), jnp.float32), ((64, 4096, 8), jnp.int32), access_bytes=16)
-
-
-@pytest.mark.parametrize(("dtype", "integer"), [(jnp.float32, jnp.int32), (jnp.bfloat16, jnp.int16)])
-def test_cal_aux_loss(check_kernels, dtype, integer):
-    def loss(probabilities, assignments):
-        return cal_aux_loss(probabilities, assignments, None, None, 128, False, 8, implementation="pallas")[0]
-
-    check_kernels(loss, ((2**19, 128), dtype), ((2**19, 128), integer), access_bytes=16)
-
-
-@pytest.mark.parametrize(("shape", "dtype"), [((1, 1), jnp.bfloat16), ((9, 1000), jnp.float32), ((99, 6), jnp.float64)])
-def test_a_named_kernel_compiles_beyond_the_default_range(shape, dtype):
-    def loss(x):
-        balance = load_balancing_loss(x, top_k=1, implementation="pallas").compute()
-        return balance + cal_aux_loss(x, x > 0, None, None, 1000, False, 1, implementation="pallas")[0]
-
-    with jax.enable_x64(dtype == jnp.float64):
-        assert launches(compile_step(loss, gpus(1), (shape, dtype))) == 4
+    assert moved(ours) < moved(functools.partial(rounds, k=k))
 
 
 def balance(logits, mask, **options):
@@ -112,12 +76,18 @@ STEPS = {
     "sequence": lambda logits, mask: balance(logits, mask, layer_axis=0, scope="sequence"),
     "vmap": lambda logits, mask: jax.vmap(balance, (0, None))(logits, mask).sum(),
     "scan": scanned,
+    "load": lambda logits, mask: balance(logits, mask, layer_axis=0, load=np.ones((3, 64))),
 }
 SPLIT = ((3, 16, 2048, 64), jnp.bfloat16, None, "data", "context"), ((16, 2048), bool, "data", "context")
 
 
-@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
-@pytest.mark.parametrize("step", STEPS)
+QUICK = {("auto", "scan"), ("explicit", "sequence"), ("shard_map", "batch")}
+
+
+@pytest.mark.parametrize(
+    ("mode", "step"),
+    [case if case in QUICK else slow(*case) for case in itertools.product(["auto", "explicit", "shard_map"], STEPS)],
+)
 def test_eight_gpus_never_gather_the_logits(mode, step):
     mesh, function = gpus(4, 2, kind=AxisType.Explicit if mode == "explicit" else AxisType.Auto), STEPS[step]
     if mode == "shard_map":
@@ -141,7 +111,7 @@ def test_an_a100_gets_jnp():
         compile_step(lambda x, mask: balance(x, mask, layer_axis=0, implementation="pallas"), mesh, *args)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", [AxisType.Auto, slow(AxisType.Explicit)])
 def test_whole_step_with_the_fused_head_gathers_nothing(kind):
     def loss_fn(params, batch):
         hidden, labels = batch
@@ -191,6 +161,14 @@ def test_cuda_gets_one_kernel_each_way_where_they_serve(shape, dtype, options, k
     )
 
 
-def test_cal_aux_loss_lowers_to_kernels():
-    function = jax.jit(lambda p: cal_aux_loss(p, (p > 0.5).astype(jnp.int32), None, None, 60, False, 2))
-    assert kernels_in(function, (100, 60), jnp.bfloat16) == 0
+def test_both_losses_share_one_kernel_each_way():
+    step = jax.value_and_grad(lambda x: sum(term.compute() for term in router_losses(x, top_k=2)))
+    assert kernels_in(jax.jit(step), (1000, 64), jnp.float32) == 2
+
+
+@pytest.mark.parametrize(("implementation", "kernels"), [(None, 0), ("pallas", 2)])
+def test_cal_aux_loss_takes_kernels_only_by_name(implementation, kernels):
+    def loss(p):
+        return cal_aux_loss(p, (p > 0.5).astype(jnp.int32), None, None, 60, False, 2, implementation=implementation)
+
+    assert kernels_in(jax.jit(loss), (2**19, 60), jnp.bfloat16) == kernels

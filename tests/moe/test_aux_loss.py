@@ -59,6 +59,7 @@ def test_every_dtype(implementation, dtype, dispatch_dtype):
         check(*args, implementation=implementation, tolerance=1e-13 if dtype == np.float64 else 1e-5)
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("shape", [(1, 1), (33, 128), (9, 500)])
 def test_the_kernel_takes_any_shape_and_summed_assignments(shape):
     check(np.abs(normal(*shape)), np.arange(1, shape[1] + 1), None, None, shape[1], False, 1, implementation=KERNEL)

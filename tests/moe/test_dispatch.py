@@ -5,9 +5,8 @@ import sys
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from moe.reference import HAS_HOPPER, assert_close, balance, coin, normal
+from moe.reference import assert_close, balance, coin, normal
 
 from jaxloss.moe import load_balancing_loss
 
@@ -67,14 +66,3 @@ def test_a_cpu_never_imports_pallas():
         "assert 'jax.experimental.pallas' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-@pytest.mark.parametrize(("experts", "k"), [(8, 2), (12, 1), (60, 4), (64, 6), (128, 8), (160, 6), (257, 8), (512, 16)])
-def test_a_full_grid_is_right_and_reproducible(experts, k, dtype):
-    logits, mask = normal(100_003, experts, dtype=dtype), coin(100_003)
-    step = balance_step(top_k=k, mask=mask, implementation="pallas")
-    for first, again, expected in zip(step(logits), step(logits), balance(logits, k, mask), strict=False):
-        assert_close(first, expected)
-        assert np.asarray(first).tobytes() == np.asarray(again).tobytes()

@@ -95,6 +95,7 @@ def test_pmap():
     assert_close(values, [reference.layered(reference.balance, LOGITS, 3, MASK)[0]] * 4)
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("mode", ["shard_map", "explicit", "auto"])
 def test_the_interpreted_kernel_on_shards(mode):
     function = functools.partial(loss, implementation="interpret")
