@@ -1,94 +1,33 @@
-"""Value and gradient of the router's losses, beside the usual ways to write them, on the device that is present.
+"""Value and gradient of the router's losses, beside the usual ways to write them, on the device that is present."""
 
-On a GPU it also times transformers' loss, eagerly and compiled, if torch and transformers are installed.
-"""
-
-import argparse
 import functools
 import importlib.util
 import os
+import statistics
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tabulate import tabulate
-from timing import machine, race, temporary_mib
 
-from jaxloss.moe import cal_aux_loss, load_balancing_loss
+import jaxloss
+from benchmarks import router_baselines as baselines
+from benchmarks.harness import main, table
+from benchmarks.shapes import ROUTERS
+from benchmarks.timing import race, temporary_mib
 
-ON_CPU = jax.default_backend() == "cpu"
-ROUTERS = [(8, 2), (17, 3), (60, 4), (64, 6), (128, 8), (160, 6), (256, 8)]
-TOKENS = [2**12, 2**16, 2**20]
-# Above this, the textbook's one-hot needs gigabytes and a CPU takes many seconds a call.
-MOST_CPU_LOGITS = 2**26
+MODELS = ["Mixtral 8x7B", "Qwen1.5-MoE-A2.7B", "Qwen3-30B-A3B", "DeepSeek-V2", "Qwen3-Next"]
 
 
-def textbook(logits, k, count):
-    probabilities = jax.nn.softmax(logits.astype(jnp.float32))
-    tokens, experts = logits.shape
-    shares = count(jax.lax.top_k(probabilities, k)[1], experts) / (tokens * k)
-    return experts * jnp.sum(shares * probabilities.mean(0))
+def token_counts():
+    """A micro-batch, and as many as keep the device busy. A CPU would take seconds a call for more."""
+    return (2**12, 2**16) if jax.default_backend() == "cpu" else (2**13, 2**19)
 
 
-def one_hot(indices, experts):
-    return jax.nn.one_hot(indices, experts).sum((0, 1))
-
-
-def scatter_add(indices, experts):
-    return jnp.zeros(experts).at[indices.ravel()].add(1.0)
-
-
-def with_jaxloss(logits, k, implementation=None):
-    return load_balancing_loss(logits, top_k=k, implementation=implementation).compute()
-
-
-def with_transformers(logits, k, device):
-    """Calls that return the loss, divided by k to match ours, and its gradient."""
-    import torch
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-    x = torch.tensor(np.asarray(logits, np.float32), dtype=getattr(torch, logits.dtype.name), device=device)
-    x.requires_grad_()
-
-    def loss(x):
-        return load_balancing_loss_func((x,), x.shape[-1], k) / k
-
-    def step(loss):
-        value = loss(x)
-        return [Pending(tensor.detach()) for tensor in (value, *torch.autograd.grad(value, x))]
-
-    torch.compiler.reset()
-    compiled = torch.compile(loss, dynamic=False)
-    return {"transformers": lambda: step(loss), "torch.compile": lambda: step(compiled)}
-
-
-class Pending:
-    """A torch tensor that ``jax.block_until_ready`` can wait for."""
-
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-    def block_until_ready(self):
-        if self.tensor.is_cuda:
-            importlib.import_module("torch").cuda.synchronize()
-        return self
-
-    def __array__(self, dtype=None, copy=None):
-        return self.tensor.float().cpu().numpy().astype(dtype)
-
-
-def check(calls, baseline, dtype):
-    """Every call gives the baseline's value and gradient."""
-    expected = [np.asarray(x, np.float32) for x in calls[baseline]()]
-    for name, call in calls.items():
-        # transformers rounds probabilities to the logits' dtype before it ranks them, and breaks ties as it likes.
-        coarse = name in ("transformers", "torch.compile") and dtype != jnp.float32
-        tolerances = (1e-2, 1e-1) if coarse else (1e-4, 1e-3 if dtype == jnp.float32 else 1e-2)
-        for found, wanted, tolerance in zip(call(), expected, tolerances, strict=True):
-            error = np.abs(np.asarray(found, np.float32) - wanted).max() / np.abs(wanted).max()
-            assert error <= tolerance, f"{name} is off by {error:.1e}"
+def random_logits(tokens, experts, dtype="float32"):
+    logits = jax.random.normal(jax.random.key(0), (tokens, experts)) + jnp.linspace(-0.5, 0.5, experts)
+    return logits.astype(dtype)
 
 
 def prepare(losses, *args):
@@ -96,86 +35,133 @@ def prepare(losses, *args):
     return compiled, {name: functools.partial(step, *args) for name, step in compiled.items()}
 
 
-def time_with_copy(calls, x, seconds):
-    times = race(calls | {"copy": functools.partial(jax.jit(jnp.negative), x)}, seconds=seconds, min_rounds=3)
-    return times, {f"{name} ms": f"{time * 1e3:.3f}" for name, time in times.items()}
+def check(calls, baseline, dtype="float32"):
+    """Every call gives the baseline's value and gradient."""
+    expected = [np.asarray(x, np.float32) for x in calls[baseline]()]
+    for name, call in calls.items():
+        if name == "rounds" and dtype != "float32":  # it miscounts ties, which are common in 16 bits
+            continue
+        for found, wanted, tolerance in zip(
+            call(), expected, (1e-4, 1e-3 if dtype == "float32" else 1e-2), strict=True
+        ):
+            error = np.abs(np.asarray(found, np.float32) - wanted).max() / np.abs(wanted).max()
+            assert error <= tolerance, f"{name} is off by {error:.1e}"
 
 
-def random_logits(tokens, experts, dtype):
-    logits = jax.random.normal(jax.random.key(0), (tokens, experts)) + jnp.linspace(-0.5, 0.5, experts)
-    return logits.astype(dtype)
+def microseconds(calls):
+    """Columns of times: those of the kernels on an NVIDIA GPU, where dispatch would hide them, else of calls."""
+    if "cuda" not in jax.devices()[0].client.platform_version:
+        return {f"{name}, µs": 1e6 * time for name, time in race(calls, seconds=0.5, min_rounds=3).items()}
+    from jax.experimental.mosaic.gpu import profiler
+
+    timer = profiler.Cupti(finalize=False)
+    milliseconds = {name: timer.measure(call.func, iterations=9)(*call.args)[1] for name, call in calls.items()}
+    return {f"{name}, µs": 1e3 * statistics.median(times) for name, times in milliseconds.items()}
 
 
-def balance_row(tokens, experts, k, dtype, options):
-    logits = random_logits(tokens, experts, dtype)
+def balance(logits, k, **options):
+    return jaxloss.load_balancing_loss(logits, top_k=k, **options).compute()
+
+
+def describe(model, tokens):
+    return {"model": model, "experts": ROUTERS[model].experts, "top-k": ROUTERS[model].top_k, "tokens": tokens}
+
+
+@table("`load_balancing_loss`")
+def balance_loss():
+    """Value and gradient on random logits. On a GPU, times here and in the next three tables are those of the device's
+    kernels, from CUPTI. The textbook version is softmax, `top_k` and a one-hot, and "scatter-add" counts with a scatter
+    instead. "Rounds" is k rounds of `max`, which ignores ties. `"xla"` is jaxloss without its kernels. A copy makes two
+    passes over the logits, and value and gradient need three.
+    """
+    few, many = token_counts()
+    for tokens, dtype in (few, "float32"), (many, "float32"), (many, "bfloat16"):
+        for model in MODELS:
+            experts, k = ROUTERS[model]
+            losses = {"jaxloss": balance}
+            if jax.default_backend() == "gpu":
+                losses['"xla"'] = functools.partial(balance, implementation="xla")
+            losses |= {"textbook": baselines.textbook, "scatter-add": baselines.scatter_add, "rounds": baselines.rounds}
+            logits = random_logits(tokens, experts, dtype)
+            compiled, calls = prepare({name: functools.partial(loss, k=k) for name, loss in losses.items()}, logits)
+            check(calls, "textbook", dtype)
+            times = microseconds(calls | {"copy": functools.partial(jax.jit(jnp.negative), logits)})
+            memory = {f"{name}, temporary MiB": temporary_mib(compiled[name]) for name in ("jaxloss", "textbook")}
+            yield describe(model, tokens) | {"dtype": dtype} | times | memory
+
+
+@table("`router_losses`")
+def both_losses():
+    """The balance loss and the z-loss of float32 logits: from one call, from two, and as in the textbook."""
+    model = "Qwen3-30B-A3B"
+    experts, k = ROUTERS[model]
     losses = {
-        "jaxloss": functools.partial(with_jaxloss, k=k),
-        "textbook": functools.partial(textbook, k=k, count=one_hot),
-        "scatter-add": functools.partial(textbook, k=k, count=scatter_add),
+        "one call": lambda x: sum(jaxloss.compute(jaxloss.router_losses(x, top_k=k))),
+        "two calls": lambda x: balance(x, k) + jaxloss.router_z_loss(x).compute(),
+        "textbook": functools.partial(baselines.textbook_with_z, k=k),
     }
-    if not ON_CPU:
-        losses["jaxloss xla"] = functools.partial(with_jaxloss, k=k, implementation="xla")
-    compiled, calls = prepare(losses, logits)
-    if options.torch:
-        calls |= with_transformers(logits, k, "cpu" if ON_CPU else "cuda")
-    check(calls, "textbook", dtype)
-    times, columns = time_with_copy(calls, logits, options.seconds)
-    best = min(time for name, time in times.items() if name != "copy" and not name.startswith("jaxloss"))
-    return {
-        "tokens": tokens,
-        "experts, k": f"{experts}, {k}",
-        "dtype": logits.dtype.name,
-        **columns,
-        "× textbook": f"{times['textbook'] / times['jaxloss']:.1f}",
-        "× best baseline": f"{best / times['jaxloss']:.1f}",
-        "temporary MiB": f"{temporary_mib(compiled['jaxloss']):.1f}",
-        "textbook's": f"{temporary_mib(compiled['textbook']):.1f}",
-    }
+    for tokens in token_counts():
+        _, calls = prepare(losses, random_logits(tokens, experts))
+        check(calls, "textbook")
+        yield describe(model, tokens) | microseconds(calls)
 
 
-def aux_row(dtype, options, tokens=2**19, experts=128, k=8):
-    logits = random_logits(tokens, experts, jnp.float32)
-    probabilities = jax.nn.softmax(logits).astype(dtype)
-    assignments = (logits >= jax.lax.top_k(logits, k)[0][:, -1:]).astype(jnp.int32)
-    losses = {
-        "jaxloss": lambda p, a: cal_aux_loss(p, a, None, None, experts, False, k)[0],
-        "jnp.sum": lambda p, a: experts * jnp.sum(a.sum(0) / tokens * p.sum(0, dtype=jnp.float32) / tokens),
-    }
-    _, calls = prepare(losses, probabilities, assignments)
-    check(calls, "jnp.sum", dtype)
-    times, columns = time_with_copy(calls, probabilities, options.seconds)
-    # Both arguments are read, and the gradient is written.
-    bandwidth = (2 * probabilities.nbytes + assignments.nbytes) / times["jaxloss"]
-    share = bandwidth / (2 * probabilities.nbytes / times["copy"])
-    return {
-        "shape": f"{tokens} × {experts}",
-        "dtype": np.dtype(dtype).name,
-        **columns,
-        "of copy bandwidth": f"{share:.0%}",
-    }
+@table("Packed rows")
+def packed_rows():
+    """The sequence scope for float32 logits, in rows of 4,096 tokens that each hold eight documents of random lengths.
+    The baseline is the textbook version with `segment_sum`, which must be told the number of documents.
+    """
+    model, length, documents = "Qwen3-30B-A3B", 4096, 8
+    experts, k = ROUTERS[model]
+    for tokens in token_counts():
+        rows, rng = tokens // length, np.random.default_rng(0)
+        later_starts = rng.permuted(np.tile(np.arange(length - 1) < documents - 1, (rows, 1)), axis=1)
+        ids = np.insert(later_starts, 0, True, axis=1).cumsum().astype(np.int32)
+        losses = {
+            "jaxloss": lambda x, ids: balance(
+                x.reshape(-1, length, experts), k, segment_ids=ids.reshape(-1, length), scope="sequence"
+            ),
+            "segment sums": lambda x, ids: baselines.segment_sums(x, ids - 1, len(x) // length * documents, k),
+        }
+        _, calls = prepare(losses, random_logits(tokens, experts), jnp.asarray(ids))
+        check(calls, "segment sums")
+        yield describe(model, tokens) | microseconds(calls)
 
 
-def main():
-    has_torch = all(importlib.util.find_spec(name) for name in ("torch", "transformers"))
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", help="by default 4k, 64k and 1M (on a CPU, up to 2²⁶ logits)")
-    parser.add_argument("--seconds", type=float, default=0.5, help="the least time spent on each row")
-    parser.add_argument(
-        "--torch", action=argparse.BooleanOptionalAction, default=has_torch and jax.default_backend() == "gpu"
-    )
-    options = parser.parse_args()
-    dtypes = jnp.float32, jnp.bfloat16
-    rows = [
-        balance_row(tokens, experts, k, dtype, options)
-        for experts, k in ROUTERS
-        for tokens in options.tokens or TOKENS
-        for dtype in dtypes
-        if options.tokens or not ON_CPU or tokens * experts <= MOST_CPU_LOGITS
-    ]
-    print(machine())
-    for title, table in ("load_balancing_loss", rows), ("cal_aux_loss", [aux_row(dtype, options) for dtype in dtypes]):
-        print(f"\n{title}\n\n{tabulate(table, headers='keys', tablefmt='github', disable_numparse=True)}")
+@table("`cal_aux_loss`")
+def paddles_operator():
+    """Value and gradient for float32 probabilities and int32 assignments. The kernels run only when they are named."""
+    k = 8
+
+    def ours(p, a, implementation=None):
+        return jaxloss.cal_aux_loss(p, a, None, None, p.shape[1], False, k, implementation=implementation)[0]
+
+    losses = {"jaxloss": ours, "jnp.sum": lambda p, a: p.shape[1] * jnp.sum(a.mean(0) * p.mean(0))}
+    if float(getattr(jax.devices()[0], "compute_capability", 0)) >= 9:
+        losses["kernels"] = functools.partial(ours, implementation="pallas")
+    for tokens, experts in zip(token_counts(), (64, 128), strict=True):
+        logits = random_logits(tokens, experts)
+        assignments = (logits >= jax.lax.top_k(logits, k)[0][:, -1:]).astype(jnp.int32)
+        _, calls = prepare(losses, jax.nn.softmax(logits), assignments)
+        check(calls, "jnp.sum")
+        yield {"tokens": tokens, "experts": experts} | microseconds(calls)
+
+
+@table("Beside transformers")
+def beside_transformers():
+    """Value and gradient for float32 logits, as medians of calls made back to back, dispatch included."""
+    if jax.default_backend() != "gpu" or not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        return
+    model = "Qwen3-30B-A3B"
+    experts, k = ROUTERS[model]
+    for tokens in token_counts():
+        logits = random_logits(tokens, experts)
+        calls = prepare({"jaxloss": functools.partial(balance, k=k)}, logits)[1] | baselines.transformers_steps(
+            logits, k
+        )
+        check(calls, "jaxloss")
+        yield describe(model, tokens) | {f"{name}, µs": 1e6 * time for name, time in race(calls).items()}
 
 
 if __name__ == "__main__":
-    main()
+    main(balance_loss, both_losses, packed_rows, paddles_operator, beside_transformers)
