@@ -1,4 +1,7 @@
-"""An NNX step on a data × model mesh that logs each term of the loss, the accuracy and the experts' load."""
+"""An NNX step on a data × model mesh, whose scanned layers compute their own router losses.
+
+It logs each term of the loss, the accuracy, and the experts' load in the layer that has the busiest one.
+"""
 
 import math
 
@@ -14,38 +17,54 @@ from options import check_cut, training_parser
 
 import jaxloss
 
-VOCAB, WIDTH, EXPERTS, TOP_K = 256, 64, 4, 2
+VOCAB, WIDTH, LAYERS, EXPERTS, TOP_K = 256, 64, 2, 4, 2
 MICROBATCHES = 2
 COEFFICIENTS = {"lm": 1.0, "balance": 1e-2, "router_z": 1e-3}
 
 
-class Model(nnx.Module):
-    """Predicts a byte from the four before it. The experts and the vocabulary are split over "model"."""
+class Layer(nnx.Module):
+    """A mixture of experts, which are split over "model"."""
 
     def __init__(self, rngs: nnx.Rngs) -> None:
         per_expert = nnx.with_partitioning(nnx.initializers.lecun_normal(batch_axis=0), ("model", None, None))
-        per_class = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
-        self.embed = nnx.Embed(VOCAB, WIDTH, rngs=rngs)
-        self.context = nnx.Conv(WIDTH, WIDTH, kernel_size=4, padding="CAUSAL", rngs=rngs)
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.router = nnx.Linear(WIDTH, EXPERTS, use_bias=False, rngs=rngs)
         self.experts = nnx.Einsum("bli,eio->bleo", (EXPERTS, WIDTH, WIDTH), kernel_init=per_expert, rngs=rngs)
+
+    def __call__(self, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, tuple]:
+        hidden = self.norm(x)
+        router_logits = self.router(hidden)
+        x += mix_experts(nnx.silu(self.experts(hidden)), router_logits, TOP_K)
+        return x, jaxloss.router_losses(router_logits, top_k=TOP_K, mask=mask)
+
+
+class Model(nnx.Module):
+    """Predicts a byte from the four before it. The vocabulary is split over "model"."""
+
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        per_class = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
+        self.embed = nnx.Embed(VOCAB, WIDTH, rngs=rngs)
+        self.context = nnx.Conv(WIDTH, WIDTH, kernel_size=4, padding="CAUSAL", rngs=rngs)
+        stack = nnx.vmap(lambda key: Layer(nnx.Rngs(key)), transform_metadata={nnx.PARTITION_NAME: None})
+        self.layers = stack(jax.random.split(rngs.params(), LAYERS))
         self.head = nnx.Linear(WIDTH, VOCAB, use_bias=False, kernel_init=per_class, rngs=rngs)
 
-    def __call__(self, input_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x = self.norm(self.context(self.embed(input_ids)))
-        router_logits = self.router(x)
-        x += mix_experts(nnx.silu(self.experts(x)), router_logits, TOP_K)
-        return self.head(x), router_logits
+    def __call__(self, input_ids: jax.Array, mask: jax.Array) -> tuple[jax.Array, dict]:
+        @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=(nnx.Carry, 0), transform_metadata={nnx.PARTITION_NAME: None})
+        def run_layers(x: jax.Array, layer: Layer) -> tuple[jax.Array, tuple]:
+            return layer(x, mask)
+
+        x, (balance, z) = run_layers(self.context(self.embed(input_ids)), self.layers)
+        # The scan returns a stack of terms, one for each layer.
+        return self.head(x), {"balance": balance.over_layers(), "router_z": z.over_layers()}
 
 
 def loss_fn(model: Model, batch: Batch) -> tuple[dict, dict]:
-    logits, router_logits = model(batch["input_ids"])
+    logits, router_terms = model(batch["input_ids"], batch["mask"])
     targets = jaxloss.shift_labels(batch["labels"])
     metrics = {
         "lm": jaxloss.cross_entropy(logits, targets),
-        "balance": jaxloss.load_balancing_loss(router_logits, top_k=TOP_K, mask=batch["mask"]),
-        "router_z": jaxloss.router_z_loss(router_logits, mask=batch["mask"]),
+        **router_terms,
         "accuracy": jaxloss.masked_mean(jnp.argmax(logits, -1) == targets, targets != IGNORED),
     }
     return {name: coefficient * metrics[name] for name, coefficient in COEFFICIENTS.items()}, metrics
@@ -56,8 +75,9 @@ def train_step(model: Model, optimizer: nnx.Optimizer, batch: Batch) -> tuple[di
     (loss, metrics), grads = jaxloss.value_and_grad(loss_fn, microbatches=MICROBATCHES, has_aux=True)(model, batch)
     optimizer.update(model, grads)
     # The metrics come back merged over the whole batch, as exact as the loss.
-    (counts,) = metrics["balance"].expert_counts
-    return {"loss": loss, **jaxloss.compute(metrics)}, counts / counts.sum()
+    counts = metrics["balance"].expert_counts
+    busiest = counts[counts.max(-1).argmax()]
+    return {"loss": loss, **jaxloss.compute(metrics)}, busiest / busiest.sum()
 
 
 @nnx.jit
