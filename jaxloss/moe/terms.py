@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NoReturn, Self
+from typing import ClassVar, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ class RouterTerm(PartialLoss):
     """A router's loss. Its `count` is the first layer's, and each of its other totals has a row per layer."""
 
     sums = ("totals",)
-    counts: tuple[str, ...] = ("count", "weights")  # type: ignore[misc]
+    counts: ClassVar[tuple[str, ...]] = ("count", "weights")
 
     stack_advice = (
         "If its entries are layers, call stack.over_layers(). Merging layers would let one's imbalance cancel "

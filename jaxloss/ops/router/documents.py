@@ -1,5 +1,7 @@
 """The statistics of packed rows, in which each document has a load of its own."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -27,8 +29,8 @@ def document_statistics(
     """
     logits, mask, choices = aligned(routing)
     dtype = accumulation_dtype(logits.dtype)
-    if request.top_k:
-        chosen = top_k_mask(logits, request.top_k).astype(jnp.int32)
+    if choices is None:
+        chosen = top_k_mask(logits, request).astype(jnp.int32)
     else:
         chosen = reference.one_hot(choices, logits.shape[-1]).sum(-2, dtype=jnp.int32)
     chosen = reference.masked(chosen, mask)
@@ -37,8 +39,8 @@ def document_statistics(
     @jax.checkpoint
     def weighted_sums(logits: jax.Array, loads: jax.Array) -> Statistics:
         # Masking a result keeps NaNs in masked logits out of its value, but not out of JAX's own derivatives.
-        p, _, z = formulas.statistics(request._replace(top_k=None), reference.masked(logits, mask), ExpertAxis())
+        terms: Any = formulas.statistics(request._replace(top_k=None), reference.masked(logits, mask), ExpertAxis())
         weights = loads.astype(dtype) / jnp.square(jnp.maximum(lengths.astype(dtype), 1))[..., None]
-        return reference.masked_sums(Statistics(p * weights, None, z), mask)
+        return reference.masked_sums(terms._replace(probabilities=terms.probabilities * weights), mask)
 
     return weighted_sums(logits, loads)._replace(counts=reference.column_sums(chosen))

@@ -38,9 +38,9 @@ def router_statistics(
     return function(aligned(routing))
 
 
-def top_k_mask(logits: jax.Array, top_k: int) -> jax.Array:
-    """Whether each logit is among its token's `top_k` largest."""
-    return apply(TopKMask(None, Request(top_k=top_k)), lax.stop_gradient(logits))
+def top_k_mask(logits: jax.Array, request: Request) -> jax.Array:
+    """Whether each logit is among its token's ``request.top_k`` largest."""
+    return apply(TopKMask(None, request), lax.stop_gradient(logits))
 
 
 def column_sums(rows: jax.Array, implementation: ImplementationName) -> jax.Array:
