@@ -1,7 +1,6 @@
 """Fine-tune GPT-2 on prompts and completions with the fused loss, and compare the step with one on full logits."""
 
 import argparse
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,17 +9,14 @@ import jax
 import optax
 from data import Batch, Pair, batches
 from flax.training.train_state import TrainState
-from huggingface_hub import snapshot_download
 from model import Params
-from options import check_cut, positive, training_parser
 from pairs import docstring_pairs, read_pairs
 from tabulate import tabulate
-from tokenizers import Tokenizer
+from tuning import END_OF_TEXT, checked_args, find_checkpoint, load_tokenizer, save_checkpoint, tuning_parser
 
 import jaxloss
 
 HeadLoss = Callable[[jax.Array, jax.Array, jax.Array], jaxloss.PartialLoss]
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
 
 
 def full_logits_cross_entropy(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jaxloss.PartialLoss:
@@ -56,42 +52,16 @@ def train(
     }
 
 
-def find_checkpoint(name: str) -> Path:
-    try:
-        folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=list(FILES)))
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"{name} is no folder, and the Hub did not serve it: {' '.join(str(error).split())}") from None
-    if missing := [file for file in FILES if not (folder / file).is_file()]:
-        raise SystemExit(f"{name} has no {' or '.join(missing)}.")
-    return folder
-
-
 def tokenize(pairs: list[tuple[str, str]], folder: Path) -> list[Pair]:
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.padding = tokenizer.truncation = None  # checkpoints keep whatever their last training run set
-    encode = tokenizer.compile().encode
+    encode = load_tokenizer(folder).compile().encode
     # Encoded apart, so that no token straddles the end of the prompt. The last one teaches the model to stop.
-    return [(encode(prompt).ids, encode(f"{text}<|endoftext|>").ids) for prompt, text in pairs]
-
-
-def parse_args() -> argparse.Namespace:
-    parser = training_parser(__doc__, steps=10, batch_size=64)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub or a folder (%(default)s)")
-    parser.add_argument("--pairs", type=Path, help='JSON Lines with "prompt" and "completion" (default: docstrings)')
-    parser.add_argument("--microbatches", type=positive, default=2, help="pieces per step (default: %(default)s)")
-    parser.add_argument("--learning-rate", type=float, default=1e-4, help="of AdamW (default: %(default)s)")
-    parser.add_argument("--save", type=Path, help="a new folder for the tuned model")
-    args = parser.parse_args()
-    check_cut(args.batch_size, 1, args.microbatches)
-    if not args.learning_rate > 0:
-        parser.error(f"--learning-rate must be positive, not {args.learning_rate}")
-    if args.save and args.save.exists():
-        parser.error(f"--save {args.save} exists already")
-    return args
+    return [(encode(prompt).ids, encode(text + END_OF_TEXT).ids) for prompt, text in pairs]
 
 
 def main() -> None:
-    args = parse_args()
+    parser = tuning_parser(__doc__, steps=10, batch_size=64, learning_rate=1e-4)
+    parser.add_argument("--pairs", type=Path, help='JSON Lines with "prompt" and "completion" (default: docstrings)')
+    args = checked_args(parser)
     texts = read_pairs(args.pairs) if args.pairs else docstring_pairs()
     folder = find_checkpoint(args.model)
     model, params = gpt2.load(folder)
@@ -110,10 +80,7 @@ def main() -> None:
     print(tabulate([full, fused], "keys", floatfmt=("", ".3g", ".4g")))
 
     if args.save:
-        args.save.mkdir(parents=True)
-        gpt2.save_weights(params, args.save)
-        for file in ("config.json", "tokenizer.json"):
-            shutil.copyfile(folder / file, args.save / file)
+        save_checkpoint(params, folder, args.save)
 
 
 if __name__ == "__main__":

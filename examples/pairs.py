@@ -8,6 +8,8 @@ from pathlib import Path
 from data import read_text
 
 MODULES = ("ast", "base64", "dataclasses", "inspect", "logging", "pydoc", "shutil", "statistics", "textwrap", "typing")
+NAMES = ("Anna", "Ben", "Maria", "Omar", "Julia", "David", "Nina", "Paul")
+CITIES = ("Paris", "Tokyo", "Denver", "Cairo", "Madrid", "Sydney", "Boston", "Berlin", "Dublin", "Seoul", "Rome")
 
 
 def docstring_pairs() -> list[tuple[str, str]]:
@@ -18,6 +20,11 @@ def docstring_pairs() -> list[tuple[str, str]]:
         for name, function in inspect.getmembers(importlib.import_module(module), inspect.isfunction)
         if (summary := (inspect.getdoc(function) or "").partition("\n")[0]).endswith(".") and not name.startswith("_")
     ]
+
+
+def flight_pairs() -> list[tuple[str, str]]:
+    """Unfinished sentences, each with the one word that completes it."""
+    return [(f"{name} flew to {city}. The plane landed in", f" {city}") for name in NAMES for city in CITIES]
 
 
 def read_pairs(path: Path) -> list[tuple[str, str]]:

@@ -53,6 +53,20 @@ def example(monkeypatch):
     return importlib.import_module
 
 
+@pytest.fixture
+def run_here(example, monkeypatch, capsys, tmp_path):
+    """Runs a script that needs one device in this process, which spares importing JAX and Flax again."""
+
+    def run_main(script, options):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [script, *options.split()])
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            example(script).main()
+        return capsys.readouterr().out
+
+    return run_main
+
+
 @pytest.fixture(scope="module")
 def same_curve(tmp_path_factory):
     """The rows of its table, and the folder that it ran in."""
@@ -126,10 +140,11 @@ WORDS = ["a", "b", "c", "d", "<|endoftext|>"]
 JSON_LINES = "".join(json.dumps({"prompt": prompt, "completion": text}) + "\n" for prompt, text in PAIRS)
 
 
-def write_tiny_gpt2(folder):
+def write_tiny_gpt2(folder, width=8, words=WORDS):
     """A random checkpoint with one layer, laid out as on the Hub."""
     safetensors = pytest.importorskip("safetensors.numpy")
-    width, rng = 8, np.random.default_rng(0)
+    rng = np.random.default_rng(0)
+    folder.mkdir(exist_ok=True)
     shapes = {"wte.weight": (len(WORDS), width), "wpe.weight": (16, width)}
     for name in ("h.0.ln_1", "h.0.ln_2", "ln_f"):
         shapes |= {f"{name}.weight": (width,), f"{name}.bias": (width,)}
@@ -142,7 +157,7 @@ def write_tiny_gpt2(folder):
     config = {"vocab_size": len(WORDS), "n_positions": 16, "n_embd": width, "n_layer": 1, "n_head": 2}
     (folder / "config.json").write_text(json.dumps(config))
     tokenizers = pytest.importorskip("tokenizers", minversion="1.0")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "a"))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "a"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(WORDS[-1:])
     tokenizer.padding = tokenizers.Padding(length=8)  # left by some earlier training, and to be ignored
@@ -150,8 +165,8 @@ def write_tiny_gpt2(folder):
     return weights
 
 
-def textbook_gpt2_loss(weights):
-    """The mean loss of the completions of `PAIRS`, one unpadded row at a time, in float64."""
+def textbook_probabilities(weights, text):
+    """The distribution of the word after each word of `text`, in float64."""
 
     def norm(name, x):
         x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
@@ -163,33 +178,102 @@ def textbook_gpt2_loss(weights):
     def softmax(x):
         return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
+    ids = [WORDS.index(word) for word in text.split()]
+    x = weights["wte.weight"][ids].astype(float) + weights["wpe.weight"][: len(ids)]
+    q, k, v = linear("attn.c_attn", norm("h.0.ln_1", x)).reshape(len(ids), 3, 2, -1).transpose(1, 2, 0, 3)
+    scores = np.where(np.tri(len(ids)), q @ k.swapaxes(1, 2) / np.sqrt(q.shape[-1]), -np.inf)
+    x += linear("attn.c_proj", np.hstack(softmax(scores) @ v))
+    h = linear("mlp.c_fc", norm("h.0.ln_2", x))
+    x += linear("mlp.c_proj", h * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))) / 2)
+    return softmax(norm("ln_f", x) @ weights["wte.weight"].T)
+
+
+def textbook_gpt2_loss(weights):
+    """The mean loss of the completions of `PAIRS`, one unpadded row at a time."""
     losses = []
     for prompt, completion in PAIRS:
-        ids = [WORDS.index(word) for word in f"{prompt} {completion} <|endoftext|>".split()]
-        x = weights["wte.weight"][ids].astype(float) + weights["wpe.weight"][: len(ids)]
-        q, k, v = linear("attn.c_attn", norm("h.0.ln_1", x)).reshape(len(ids), 3, 2, -1).transpose(1, 2, 0, 3)
-        scores = np.where(np.tri(len(ids)), q @ k.swapaxes(1, 2) / np.sqrt(q.shape[-1]), -np.inf)
-        x += linear("attn.c_proj", np.hstack(softmax(scores) @ v))
-        h = linear("mlp.c_fc", norm("h.0.ln_2", x))
-        x += linear("mlp.c_proj", h * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))) / 2)
-        probabilities = softmax(norm("ln_f", x) @ weights["wte.weight"].T)
+        text = f"{prompt} {completion} <|endoftext|>"
+        probabilities, ids = textbook_probabilities(weights, text), [WORDS.index(word) for word in text.split()]
         losses += [-np.log(probabilities[t - 1, ids[t]]) for t in range(max(len(prompt.split()), 1), len(ids))]
     return np.mean(losses)
 
 
-def test_finetuning_starts_at_the_textbook_loss_and_saves_a_better_model(tmp_path):
+def saved_weights(folder):
+    return importlib.import_module("safetensors.numpy").load_file(folder / "model.safetensors")
+
+
+def test_finetuning_starts_at_the_textbook_loss_and_saves_a_better_model(run_here, tmp_path):
     before = textbook_gpt2_loss(write_tiny_gpt2(tmp_path))
     (tmp_path / "pairs.jsonl").write_text(JSON_LINES)
     options = f"--model . --pairs pairs.jsonl --batch-size {len(PAIRS)} --steps {STEPS} --learning-rate 0.01 --save new"
-    output = run("finetune_gpt2.py", *options.split(), cwd=tmp_path)
+    output = run_here("finetune_gpt2", options)
 
     full, fused = logged("loss", output).reshape(2, STEPS)
     assert fused[0] == pytest.approx(before, abs=PRINTED)
     assert fused == pytest.approx(full, abs=PRINTED)
-    saved = importlib.import_module("safetensors.numpy").load_file(tmp_path / "new" / "model.safetensors")
-    assert textbook_gpt2_loss(saved) < fused[-1] < before
+    assert textbook_gpt2_loss(saved_weights(tmp_path / "new")) < fused[-1] < before
     name, seconds, memory = cells(output.splitlines()[-1])
     assert name == "linear_cross_entropy" and float(seconds) > 0 and float(memory) > 0
+
+
+def test_distillation_lowers_the_textbook_divergence_of_held_out_rows(run_here, tmp_path):
+    student, teacher = write_tiny_gpt2(tmp_path / "student"), write_tiny_gpt2(tmp_path / "teacher", width=12)
+    words = np.random.default_rng(0).choice(WORDS[:4], 5 * 16 + 7)
+    (tmp_path / "text").write_text(" ".join(words))
+
+    def divergence(student):
+        rows = " ".join(words[64:80]), " ".join(words[80:])
+        p, q = (np.vstack([textbook_probabilities(weights, row) for row in rows]) for weights in (teacher, student))
+        return (p * np.log(p / q)).sum(1).mean()
+
+    options = "--model student --teacher teacher --text text --batch-size 2 --steps 6 --learning-rate 0.02 --save new"
+    before, _, after = logged("held out", run_here("distil_gpt2", options))
+    assert before == pytest.approx(divergence(student), abs=PRINTED)
+    assert after == pytest.approx(divergence(saved_weights(tmp_path / "new")), abs=PRINTED)
+    assert after < before / 2
+
+
+def test_grpo_makes_the_answers_likelier_with_one_gradient_under_two_cuts(run_here, tmp_path):
+    before = write_tiny_gpt2(tmp_path)
+    tasks = {"a b c": "b", "d": "b"}
+    lines = [json.dumps({"prompt": prompt, "completion": answer}) for prompt, answer in tasks.items()]
+    (tmp_path / "pairs").write_text("\n".join(lines))
+    output = run_here("grpo_gpt2", "--model . --pairs pairs --batch-size 64 --steps 20 --learning-rate 0.03 --save new")
+
+    uncut, cut = np.array(re.findall(r"loss (\S+)  gradient norm (\S+)  from uncut (\S+)", output), float)
+    assert cut[0] == pytest.approx(uncut[0], abs=PRINTED)
+    assert cut[2] < 1e-5 * cut[1]
+    assert logged("kl", output)[0] == 0 < logged("kl", output)[-1]
+    assert logged("reward", output)[-1] > logged("reward", output)[0] + 0.3
+    for prompt, answer in tasks.items():
+        old, new = (
+            textbook_probabilities(weights, prompt)[-1] for weights in (before, saved_weights(tmp_path / "new"))
+        )
+        assert old[WORDS.index(answer)] < 0.5 < 0.8 < new[WORDS.index(answer)]
+
+
+def test_the_reward_checks_the_answer_and_the_end(example):
+    pytest.importorskip("tokenizers", minversion="1.0")
+    expected = {" Rome.": 1, " Rome\n": 1, " Rome<|endoftext|>": 1, " Rome": 0.5, " Rome at noon.": 0.5, " Paris.": 0}
+    assert {text: example("grpo_gpt2").reward(text, " Rome") for text in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "message"),
+    [
+        ("distil_gpt2", "--teacher other", "different vocabularies"),
+        ("distil_gpt2", "--teacher . --text empty", "too short: it makes 0 rows"),
+        ("grpo_gpt2", "--pairs empty", "holds no pairs"),
+        ("grpo_gpt2", "--pairs long", "needs a row of 17 tokens; the model takes 16"),
+    ],
+)
+def test_what_cannot_be_trained_on_is_refused(run_here, tmp_path, script, options, message):
+    write_tiny_gpt2(tmp_path)
+    write_tiny_gpt2(tmp_path / "other", words=["b", "a", *WORDS[2:]])
+    (tmp_path / "empty").touch()
+    (tmp_path / "long").write_text(json.dumps({"prompt": "a " * 12, "completion": "b"}))
+    with pytest.raises(SystemExit, match=message):
+        run_here(script, f"--model . {options}")
 
 
 def test_another_architecture_is_refused(example, tmp_path):
