@@ -9,6 +9,7 @@ import pytest
 from h100.gpus import A100, gpus, launches, needs_cuda
 from jax import P
 from jax.sharding import AxisType, NamedSharding
+from lm import textbook
 from routes import needs_head_kernel
 from support import instructions
 
@@ -16,10 +17,10 @@ import jaxloss
 from benchmarks.shapes import HEADS
 
 pytestmark = needs_cuda
-MIB = 2**20
+MIB, WHOLE = 2**20, (P(), P())
 
 
-def compiled_for(mesh, function, tokens, model, *, gradient=True, dtype=jnp.bfloat16, specs=(P(), P())):
+def compiled_for(mesh, function, tokens, model, *, gradient=True, dtype=jnp.bfloat16, specs=WHOLE):
     width, vocab = HEADS[model]
     arrays = [((tokens, width), dtype, specs[0]), ((width, vocab), dtype, specs[1]), ((tokens,), jnp.int32, specs[0])]
     types = [jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec)) for shape, dtype, spec in arrays]
@@ -123,10 +124,16 @@ def test_xla_makes_one_pass_over_a_padded_chunk(target, dtype):
     assert len(passes) == 2 and all("reduce" in name for name in passes)  # the second is in the loop that rarely runs
 
 
-def test_a_divergence_takes_a_tenth_of_the_full_logits_memory():
-    def divergence(hidden, kernel, labels):
+@pytest.mark.parametrize("beta", [0.0, pytest.param(0.5, marks=pytest.mark.slow)])
+def test_a_divergence_takes_a_fraction_of_the_full_logits_memory(beta):
+    def fused(hidden, kernel, labels):
         teacher = jax.lax.optimization_barrier((hidden, kernel))
-        return jaxloss.linear_divergence(hidden, kernel, *teacher, mask=labels >= 0, beta=0.5).compute()
+        return jaxloss.linear_divergence(hidden, kernel, *teacher, mask=labels >= 0, beta=beta).compute()
 
-    full_logits = 8192 * HEADS["Qwen3-0.6B"].vocab * 4
-    assert temporary(compiled_for(gpus(1), divergence, 8192, "Qwen3-0.6B")) < 4 * full_logits / 10
+    def full(hidden, kernel, labels):
+        head = hidden.astype(jnp.float32), kernel.astype(jnp.float32)
+        teacher = jax.lax.stop_gradient(jax.lax.optimization_barrier(head))
+        return textbook.divergence(head, teacher, (labels >= 0).astype(jnp.float32), beta)
+
+    ours, theirs = (temporary(compiled_for(gpus(1), f, 8192, "Qwen3-0.6B")) for f in (fused, full))
+    assert ours < theirs / 8  # more than half of it is the kernel's float32 gradient

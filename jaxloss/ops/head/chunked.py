@@ -23,6 +23,7 @@ from jaxloss.ops.head.contract import (
     sum_dtype,
 )
 from jaxloss.ops.head.matmuls import Matmuls
+from jaxloss.ops.head.smoothing import Smoothing
 from jaxloss.ops.head.vocabulary import Vocabulary
 from jaxloss.ops.op import Site
 
@@ -53,14 +54,12 @@ class Loop:
             options = jax.tree.map(lambda option: option.astype(sum_dtype(head)), options)
             return make_matmuls(head, request, options, site, vocabulary)
 
-        dtype, self.has_bias = sum_dtype(inputs.head), inputs.head.bias is not None
-        self.head = reference.without_padding(inputs.head, request.vocab_size, vocabulary)
-        self.matmuls = matmuls_of(self.head, inputs.options)
+        head = reference.without_padding(inputs.head, request.vocab_size, vocabulary)
+        self.matmuls = matmuls_of(head, inputs.options)
         if request.loss == "divergence":
             teacher = reference.without_padding(inputs.teacher, request.vocab_size, vocabulary)
             self.teacher = matmuls_of(teacher, inputs.teacher_options)
-        self.exists = jnp.ones(vocabulary.width, bool) if self.head.bias is None else self.head.bias != -jnp.inf
-        self.classes = None if inputs.options.label_smoothing is None else vocabulary.sum(self.exists.sum(dtype=dtype))
+        self.smoothing = None if inputs.options.label_smoothing is None else Smoothing.of(head, vocabulary)
 
         self.blocks, self.tokens = inputs.weights.shape
         self.size = -(-max(self.matmuls.chunk_size(self.blocks * self.tokens), 1) // self.blocks)
@@ -140,7 +139,7 @@ class Loop:
             odds = None if odds is None else odds.reshape(odds.shape[-2:])[:rows, :columns]
             outcome = softmax.backward(matmuls, chunk._replace(odds=odds), count)
         else:
-            outcome = softmax.forward(matmuls, chunk, count, self.classes, self.keeps_odds)
+            outcome = softmax.forward(matmuls, chunk, count, self.smoothing, self.keeps_odds)
 
         hidden, d_logits, totals = chunk.head.hidden.astype(matmuls.sums), outcome.d_logits, totals or Head()
         scale = jnp.ones(len(hidden), matmuls.sums) if outcome.scale is None else outcome.scale
@@ -163,9 +162,7 @@ class Loop:
             zeros if request.loss else None,
             reported(request, Statistics(log_probs, *[zeros] * 5), self.is_backward),
             jnp.zeros(inputs.head.hidden.shape, dtype) if request.gradients.hidden else None,
-            zeros
-            if inputs.options.label_smoothing is not None and softmax.uses_odds(request, inputs.options)
-            else None,
+            zeros if self.smoothing and softmax.uses_odds(request, inputs.options) else None,
         )
 
     def _results(self, found: Any, totals: Head, odds: Any) -> Results:
@@ -176,8 +173,9 @@ class Loop:
             None if totals.kernel is None else totals.kernel[:width, :vocab_size].astype(dtype),
             None if totals.bias is None else totals.bias[:vocab_size],
         )
-        if floor is not None:
-            gradients = jax.tree.map(jnp.add, gradients, self._gradients_of_floor(floor))
+        if self.smoothing and floor is not None:
+            hidden = formulas.only_where(self.active, self.inputs.head.hidden)
+            gradients = self.smoothing.added_to(gradients, hidden, floor)
         if kept_shape is None or self.is_backward:
             odds = None
         else:
@@ -186,17 +184,6 @@ class Loop:
             odds = jnp.expand_dims(odds, range(len(kept_shape) - 2))
         loss, statistics = self.vocabulary.on_first_shard((None if losses is None else losses.sum(), statistics))
         return Results(loss, statistics, gradients, odds)
-
-    def _gradients_of_floor(self, floor: jax.Array) -> Head:
-        """From adding each token's `floor` to the gradient of every class that exists."""
-        wanted, dtype, exists = self.request.gradients, floor.dtype, self.exists
-        hidden = formulas.only_where(self.active, self.inputs.head.hidden).astype(dtype)
-        column_sum = jnp.where(exists[None], self.head.kernel, 0).sum(1, dtype=dtype)
-        return Head(
-            floor[..., None] * column_sum[None, None] if wanted.hidden else None,
-            jnp.where(exists[None], (floor[..., None] * hidden).sum((0, 1))[:, None], 0) if wanted.kernel else None,
-            jnp.where(exists, floor.sum(), 0) if wanted.bias else None,
-        )
 
 
 def _merge_blocks(x: jax.Array) -> jax.Array:

@@ -54,8 +54,14 @@ class Matmuls:
         self.request, self.options, self.site, self.vocabulary = request, options, site, vocabulary
         self.on_cpu, self.on_gpu = site.target.platform == "cpu", site.target.platform in ("cuda", "rocm")
         self.operands, self.backward, self.sums = operand_dtype(head), backward_dtype(head), sum_dtype(head)
-        self.shape = head.kernel.shape
-        self.kernel, self.bias = self.prepared(head.kernel.astype(self.operands), head.bias)
+        self.shape, bias = head.kernel.shape, None if head.bias is None else head.bias.astype(self.sums)
+        self.kernel, self.bias = self.prepared(head.kernel.astype(self.operands), bias)
+
+    @property
+    def pass_options(self) -> Options:
+        """What a pass over the logits must know. `Smoothing` needs none, unless there is a soft cap."""
+        smoothing = None if self.options.softcap is None else self.options.label_smoothing
+        return self.options._replace(label_smoothing=smoothing, z_loss=None)
 
     def prepared(self, kernel: jax.Array, bias: Any) -> tuple[jax.Array, Any]:
         """An odd vocabulary sends XLA to GPU matmuls a third as fast, so it is padded once."""
@@ -72,7 +78,7 @@ class Matmuls:
             # square root balances the two. A 24th keeps the chunk's buffers below a tenth of the full logits'.
             limit = max(min(max(6 * math.isqrt(tokens), tokens // 24) if known else 512, 2**28 // vocab_size), 256)
         elif self.request.loss == "divergence":  # a token has two rows of logits, and more passes hide more traffic
-            limit = 768
+            limit = ACCELERATOR_CHUNK // 8
         else:  # a TPU may have only 16 GiB
             limit = max(min(ACCELERATOR_CHUNK, 2 ** (30 if self.on_gpu else 29) // vocab_size), 512)
         return min(equal_chunks(tokens, limit, 16 if self.on_cpu else 128), tokens) if known else limit
@@ -80,6 +86,12 @@ class Matmuls:
     def logits(self, hidden: jax.Array, count: jax.Array) -> "Logits":
         """The first matmul. Only the first `count` rows matter."""
         return Logits(self, hidden, count)
+
+    def overwrite(self, odds: jax.Array, columns: jax.Array, values: jax.Array) -> jax.Array:
+        """`odds`, with `values` at each token's `columns`."""
+        rounds_them_now = self.on_cpu and odds.dtype.itemsize == 2  # in a pass that a select fuses into
+        vocabulary = self.vocabulary._replace(indexable=False) if rounds_them_now else self.vocabulary
+        return vocabulary.put(odds, columns, values)
 
     def hidden_gradient(self, d_logits: jax.Array, count: jax.Array) -> jax.Array:
         """The second: ``d_logits @ kernel.T``."""
@@ -112,12 +124,17 @@ class Logits:
         self.matmuls, self.hidden, self.count = matmuls, hidden, count
 
     @functools.cached_property
+    def product(self) -> jax.Array:
+        return reference.logits_of(Head(self.hidden, self.matmuls.kernel), self.matmuls.request.precision)
+
+    @property
     def raw(self) -> jax.Array:
-        matmuls = self.matmuls
-        raw = reference.logits_of(Head(self.hidden, matmuls.kernel, matmuls.bias), matmuls.request.precision)
-        if raw.shape[1] == matmuls.vocabulary.width:
+        """The bias and the padding's mask are applied anew by each reader, so that they fuse into its pass."""
+        bias, width = self.matmuls.bias, self.matmuls.vocabulary.width
+        raw = self.product if bias is None else self.product + bias[None]
+        if raw.shape[1] == width:
             return raw
-        return jnp.where(lax.broadcasted_iota(jnp.int32, raw.shape, 1) < matmuls.vocabulary.width, raw, -jnp.inf)
+        return jnp.where(lax.broadcasted_iota(jnp.int32, raw.shape, 1) < width, raw, -jnp.inf)
 
     def pick(self, columns: jax.Array) -> jax.Array:
         """The raw logits at `columns`, ``[tokens, k]``, and 0 for those that this device does not hold."""
@@ -127,23 +144,22 @@ class Logits:
         """The summary of all but each token's `column`, and its shift. That is `guess` unless it is far too low."""
         matmuls = self.matmuls
         vocabulary = matmuls.vocabulary._replace(indexable=matmuls.vocabulary.indexable and matmuls.on_cpu)
-        column = jnp.where(vocabulary.holds(column), column, -1)[:, None]
+        column, shape = jnp.where(vocabulary.holds(column), column, -1)[:, None], self.product.shape
 
-        def others() -> jax.Array:  # a CPU scatters in place; elsewhere a select fuses into the pass
-            return vocabulary.put(self.raw, column, jnp.full(column.shape, -jnp.inf, matmuls.sums))
+        def others() -> jax.Array:
+            # A CPU scatters, in place if it has to wait for the labels' logits. Elsewhere a select fuses into the pass.
+            return vocabulary.put(self.raw, column, jnp.minimum(guess, -jnp.inf)[:, None])
 
         def summary(raw: jax.Array, shift: jax.Array) -> Summary:
-            odds, sums = formulas.odds_and_sums(raw, shift, matmuls.request, matmuls.options)
+            odds, sums = formulas.odds_and_sums(raw, shift, matmuls.request, matmuls.pass_options)
             return Summary(odds.astype(matmuls.backward) if keep else None, sums, raw.max(-1))
 
         def summary_in_runs(shift: jax.Array) -> Summary:
             # XLA would split so long a sum in two by itself, and then write the odds in a pass of their own.
-            run = math.gcd(self.raw.shape[1], 512) if matmuls.vocabulary.indexable else self.raw.shape[1]
+            run = math.gcd(shape[1], 512) if matmuls.vocabulary.indexable else shape[1]
             odds, sums, top, _ = summary(others().reshape(len(shift), -1, run), shift[:, None])
             sums, top = lax.optimization_barrier((sums, top))
-            return Summary(
-                odds.reshape(self.raw.shape) if keep else None, jax.tree.map(lambda x: x.sum(1), sums), top.max(1)
-            )
+            return Summary(odds.reshape(shape) if keep else None, jax.tree.map(lambda x: x.sum(1), sums), top.max(1))
 
         if not matmuls.on_gpu:  # a CPU makes a pass for each sum anyway, and a TPU takes the maximum in the matmul
             shift = shift_for((raw := others()).max(-1), 0.0)
@@ -154,6 +170,8 @@ class Logits:
         again = lambda carry: (jnp.bool_(False), summary_in_runs(shift))  # noqa: E731
         return lax.while_loop(lambda carry: carry[0], again, ((shift > guess).any(), first))[1], shift
 
-    def gradients(self, shift: jax.Array, terms: Coefficients) -> jax.Array:
-        """`formulas.logit_gradients`, as the other two matmuls read them."""
-        return formulas.logit_gradients(self.raw, shift, terms, self.matmuls.options).astype(self.matmuls.backward)
+    def gradients(self, shift: jax.Array, terms: Coefficients, columns: jax.Array, own: jax.Array) -> jax.Array:
+        """`formulas.logit_gradients`, with the labels' `own` at their `columns`, as the other two matmuls read them."""
+        gradients = formulas.logit_gradients(self.raw, shift, terms, self.matmuls.options)
+        vocabulary = self.matmuls.vocabulary._replace(indexable=False)  # a select fuses into the pass
+        return vocabulary.put(gradients, columns, own).astype(self.matmuls.backward)

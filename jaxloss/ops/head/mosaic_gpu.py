@@ -44,7 +44,7 @@ class KernelMatmuls(Matmuls):
     def prepared(self, kernel: jax.Array, bias: Any) -> tuple[jax.Array, Any]:
         """The copy engine needs rows of whole swizzled runs, and a bias is loaded without a mask."""
         kernel = jnp.pad(kernel, [(0, max(aligned(size), COLUMNS) - size) for size in kernel.shape])
-        return kernel, None if bias is None else _pad_to(bias.astype(jnp.float32), 0, _whole_tiles(kernel.shape[1]))
+        return kernel, None if bias is None else _pad_to(bias, 0, _whole_tiles(kernel.shape[1]))
 
     def chunk_size(self, tokens: Any) -> int:
         """A single chunk needs no float32 gradient of the kernel, so it may take that room for its odds."""
@@ -57,6 +57,9 @@ class KernelMatmuls(Matmuls):
 
     def logits(self, hidden: jax.Array, count: jax.Array) -> Logits:
         return _KernelLogits(self, _pad_to(hidden, 1, self.kernel.shape[0]), _at_least_one(count))
+
+    def overwrite(self, odds: jax.Array, columns: jax.Array, values: jax.Array) -> jax.Array:
+        return self.vocabulary.put(odds, columns, values)
 
     def hidden_gradient(self, d_logits: jax.Array, count: jax.Array) -> jax.Array:
         def head_hidden_gradient(tile: Tile, _: Any, out: Any) -> None:
@@ -149,7 +152,7 @@ class _KernelLogits(Logits):
             return lax.empty((pl.cdiv(classes, COLUMNS), rows), jnp.float32) if wanted else None
 
         odds = lax.empty((rows, classes), matmuls.backward) if keep else None
-        sums = Sums(parts(), parts(request.entropy), parts(matmuls.options.label_smoothing is not None))
+        sums = Sums(parts(), parts(request.entropy), parts(matmuls.pass_options.label_smoothing is not None))
         column = jnp.where(matmuls.vocabulary.holds(column), column, -1)
         found = self._launch(
             head_odds, self.count, (column, guess), Summary(odds, sums, parts(), parts(request.metrics))
@@ -161,17 +164,17 @@ class _KernelLogits(Logits):
         sums, own = formulas.only_where(counted, jax.tree.map(lambda x: x.sum(0), (found.sums, found.own)))
         return Summary(found.odds, sums, top, own), shift
 
-    def gradients(self, shift: jax.Array, terms: Coefficients) -> jax.Array:
+    def gradients(self, shift: jax.Array, terms: Coefficients, columns: jax.Array, own: jax.Array) -> jax.Array:
         def head_logit_gradients(tile: Tile, extras: Any, out: Any) -> None:
             (shift, terms), logits = self._open(tile, extras)
             tile.store(out, lambda at: formulas.logit_gradients(logits.at(at), shift, terms, logits.options, logits))
 
         out = lax.empty((len(self.hidden), self.matmuls.kernel.shape[1]), self.matmuls.backward)
-        return self._launch(head_logit_gradients, self.count, (shift, terms), out)
+        return self.matmuls.overwrite(self._launch(head_logit_gradients, self.count, (shift, terms), out), columns, own)
 
     def _launch(self, epilogue: Any, rows: jax.Array, per_token: Any, out: Any) -> Any:
         matmuls = self.matmuls
-        scalars = jax.tree.map(lambda x: x.reshape(1), matmuls.options._replace(z_loss=None))
+        scalars = jax.tree.map(lambda x: x.reshape(1), matmuls.pass_options)
         operands, extent = (self.hidden, matmuls.kernel), (rows, self.hidden.shape[1])
         return matmul(
             matmuls.mosaic, epilogue, operands, extent, (per_token, matmuls.bias, scalars), out, matmuls.backward

@@ -13,6 +13,7 @@ from jaxloss.core.checks import nan_unless
 from jaxloss.ops.head import formulas, reference
 from jaxloss.ops.head.contract import Inputs, Options, Request, Statistics
 from jaxloss.ops.head.matmuls import Logits, Matmuls
+from jaxloss.ops.head.smoothing import Smoothing
 
 _UNCOUNTED_SHIFT = 1e30  # makes all of a row's odds 0
 _LEAST_GAIN = 1e-12  # as a share of a label's gradient, which is stored divided by the gain
@@ -33,11 +34,14 @@ def uses_odds(request: Request, options: Options) -> bool:
     return any(request.gradients) and (options.softcap is None or options.label_smoothing is None)
 
 
-def forward(matmuls: Matmuls, chunk: Inputs, count: jax.Array, classes: Any, keep_odds: bool) -> Outcome:
-    """The statistics or the cross-entropy of a `chunk`, given the number of `classes` that exist."""
-    request, options = matmuls.request, matmuls.options
+def forward(matmuls: Matmuls, chunk: Inputs, count: jax.Array, smoothing: Smoothing | None, keep_odds: bool) -> Outcome:
+    """The statistics or the cross-entropy of a `chunk`."""
+    request, options, classes = matmuls.request, matmuls.options, smoothing and smoothing.classes
     logits = matmuls.logits(chunk.head.hidden, count)
     statistics, odds, shift = _statistics(matmuls, logits, chunk, classes, keep_odds or uses_odds(request, options))
+    if smoothing and options.softcap is None:
+        mean_log_prob = smoothing.mean_scores(chunk.head.hidden, options) - statistics.log_normalizer
+        statistics = statistics._replace(mean_log_prob=mean_log_prob)
     if not request.loss:
         return Outcome(statistics=statistics, d_logits=odds)
     losses, cotangent = formulas.cross_entropy(statistics, chunk.weights, options)
@@ -101,10 +105,10 @@ def _gradient(matmuls: Matmuls, logits: Logits, chunk: Inputs, shift: jax.Array,
     columns = vocabulary.columns(chunk.labels)
     columns = jnp.where(vocabulary.holds(columns), columns, -1)
     if chunk.odds is None:
-        return Outcome(d_logits=vocabulary.put(logits.gradients(shift, terms), columns, own))
+        return Outcome(d_logits=logits.gradients(shift, terms, columns, own))
     if terms.floor is not None:
         own -= terms.floor[:, None]
     least = _LEAST_GAIN * jnp.abs(own).max(-1) * jnp.exp(-chunk.statistics.log_total)
     scale = formulas.only_where(counted, jnp.where(jnp.abs(terms.gain) < least, least, terms.gain))
-    d_logits = vocabulary.put(chunk.odds, columns, own / jnp.where(scale == 0, 1, scale)[:, None])
+    d_logits = matmuls.overwrite(chunk.odds, columns, own / jnp.where(scale == 0, 1, scale)[:, None])
     return Outcome(d_logits=d_logits, scale=scale, floor=terms.floor)
