@@ -1,31 +1,43 @@
-"""Value and gradient of the output head's cross-entropy, beside optax on full logits and tokamax."""
+"""The fused output head, beside the bare matmuls, optax on full logits, tokamax, and PyTorch's heads on a GPU."""
 
-import argparse
 import functools
+import importlib.util
 import logging
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import tokamax
-from tabulate import tabulate
-from timing import machine, race, temporary_mib
 
 import jaxloss
+from benchmarks import torch_heads
+from benchmarks.harness import main, table
+from benchmarks.shapes import HEADS
+from benchmarks.timing import race, temporary_mib
 
-CPU_SHAPES = [
-    (1024, 256, 32_000),
-    (4096, 256, 32_000),
-    (16_384, 256, 32_000),
-    (3000, 768, 50_257),
-    (1024, 256, 256_000),
+ON_CPU = jax.default_backend() == "cpu"
+CPU_CASES = [
+    ("Pythia-14M", 512, "float32"),
+    ("Pythia-14M", 4096, "float32"),
+    ("Pythia-14M", 4096, "bfloat16"),
+    ("GPT-2", 2048, "bfloat16"),
+    ("SmolLM2-135M", 1500, "float32"),
 ]
-ACCELERATOR_SHAPES = [(1024, 4096, 32_000), (16_384, 4096, 128_256), (65_536, 2048, 32_000), (16_384, 2304, 256_000)]
+ACCELERATOR_CASES = [
+    ("Llama 3 8B", 8192, "bfloat16"),
+    ("Gemma 2 2B", 8192, "bfloat16"),
+    ("Qwen3-0.6B", 16_384, "bfloat16"),
+    ("GPT-2", 16_384, "bfloat16"),
+    ("TinyLlama 1.1B", 2048, "bfloat16"),
+]
+CASES = CPU_CASES if ON_CPU else ACCELERATOR_CASES
 
 
-def with_jaxloss(hidden, kernel, labels):
-    return jaxloss.linear_cross_entropy(hidden, kernel, labels).compute()
+def with_jaxloss(hidden, kernel, labels, implementation=None):
+    return jaxloss.linear_cross_entropy(hidden, kernel, labels, implementation=implementation).compute()
 
 
 def masked(token_losses):
@@ -37,70 +49,157 @@ def masked(token_losses):
 
 
 def with_optax(hidden, kernel, labels):
-    logits = (hidden @ kernel).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return optax.softmax_cross_entropy_with_integer_labels((hidden @ kernel).astype(jnp.float32), labels)
 
 
-def with_tokamax(implementation, hidden, kernel, labels):
+def with_tokamax(hidden, kernel, labels):
+    import tokamax
+
+    logging.getLogger("absl").setLevel(logging.ERROR)  # it reports every shape that it has not been tuned for
     return tokamax.linear_softmax_cross_entropy_loss(
-        hidden, labels, kernel, reduction="none", implementation=implementation
+        hidden, labels, kernel, reduction="none", implementation="chunked_xla"
     )
 
 
-PEERS = {"optax": masked(with_optax)} | {
-    f"tokamax {name}": masked(functools.partial(with_tokamax, name)) for name in ("xla", "chunked_xla")
-}
+def three_matmuls(hidden, kernel, labels):
+    logits = jax.lax.optimization_barrier(hidden @ kernel)
+    return logits @ kernel.T, hidden.T @ logits
 
 
-def check(result, expected, tolerance):
-    for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
-        got, want = np.asarray(got, np.float32).ravel(), np.asarray(want, np.float32).ravel()
-        if not np.linalg.norm(got - want) <= tolerance * np.linalg.norm(want):
-            raise SystemExit("jaxloss and optax disagree.")
-
-
-def measure(tokens, width, vocab, dtype):
-    keys = jax.random.split(jax.random.key(0), 4)
+def make_inputs(model, tokens, dtype):
+    """A head; labels; and the same with 60% ignored."""
+    (width, vocab), keys = HEADS[model], jax.random.split(jax.random.key(0), 4)
     head = (
         jax.random.normal(keys[0], (tokens, width), dtype),
         jax.random.normal(keys[1], (width, vocab), dtype) / width**0.5,
     )
     labels = jax.random.randint(keys[2], (tokens,), 0, vocab)
-    sparse = jnp.where(jax.random.permutation(keys[3], tokens) < 0.6 * tokens, -100, labels)
-    compiled = {
-        name: jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*head, labels).compile()
-        for name, loss in ({"jaxloss": with_jaxloss} | PEERS).items()
+    return head, labels, jnp.where(jax.random.permutation(keys[3], tokens) < 0.6 * tokens, -100, labels)
+
+
+@functools.cache
+def compiled_for(model, tokens, dtype):
+    losses = {"jaxloss": with_jaxloss, "optax": masked(with_optax)}
+    if not ON_CPU:
+        losses["jaxloss's XLA path"] = functools.partial(with_jaxloss, implementation="xla")
+    if importlib.util.find_spec("tokamax"):
+        losses["tokamax"] = masked(with_tokamax)
+    head, labels, _ = jax.eval_shape(lambda: make_inputs(model, tokens, dtype))
+    functions = {name: jax.value_and_grad(loss, (0, 1)) for name, loss in losses.items()}
+    functions["three matmuls"] = three_matmuls
+    return {name: jax.jit(function).lower(*head, labels).compile() for name, function in functions.items()}
+
+
+def check(result, expected, tolerance):
+    for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
+        error = jnp.linalg.norm((got.astype(jnp.float32) - want.astype(jnp.float32)).ravel())
+        if not error <= tolerance * jnp.linalg.norm(want.astype(jnp.float32).ravel()):
+            raise SystemExit("jaxloss and optax disagree.")
+
+
+@table("Time", plot=["jaxloss, ms", "jaxloss with 60% ignored, ms", "optax, ms"])
+def times():
+    """Value and gradient of `linear_cross_entropy` on random inputs. optax is
+    `softmax_cross_entropy_with_integer_labels` on `hidden @ kernel` in float32, and tokamax is its `chunked_xla`.
+    "Three matmuls" is the head's three products alone, on all tokens at once. Of the others, only Cut Cross-Entropy
+    (Cut CE) also skips ignored tokens."""
+    for model, tokens, dtype in CASES:
+        (head, labels, sparse), programs = make_inputs(model, tokens, dtype), compiled_for(model, tokens, dtype)
+        own = [name for name in programs if name.startswith("jaxloss")]
+        expected = programs["optax"](*head, sparse)
+        for name in own:
+            check(programs[name](*head, sparse), expected, 1e-5 if dtype == "float32" and ON_CPU else 1e-2)
+        calls = {f"{name} with 60% ignored": functools.partial(programs[name], *head, sparse) for name in own}
+        calls |= {name: functools.partial(program, *head, labels) for name, program in programs.items()}
+        if jax.default_backend() == "gpu" and importlib.util.find_spec("torch"):
+            calls |= torch_heads.calls(*(np.array(x, np.float32) for x in head), np.array(labels), np.array(sparse))
+        seconds = race(calls, min_rounds=3)
+        order = sorted(seconds, key=lambda name: (not name.startswith("jaxloss"), name))
+        yield {"model": model, "tokens": tokens, "dtype": dtype} | {
+            f"{name}, ms": 1e3 * seconds[name] for name in order
+        }
+
+
+@table("Temporary memory")
+def memory():
+    """Of the same programs. The last rows are compiled and not run."""
+    for model, tokens, dtype in CASES + ON_CPU * [
+        ("Qwen3-0.6B", 16_384, "bfloat16"),
+        ("Llama 3 8B", 65_536, "bfloat16"),
+    ]:
+        programs = compiled_for(model, tokens, dtype)
+        sizes = {f"{name}, MiB": round(temporary_mib(programs[name])) for name in programs if name != "three matmuls"}
+        yield {"model": model, "tokens": tokens, "dtype": dtype} | sizes
+
+
+def qwen3(layers):
+    """Parameters in the shape of Qwen3-0.6B, and the function from them and tokens to hidden states."""
+    (width, vocab), heads, kv_heads, head_dim, mlp = HEADS["Qwen3-0.6B"], 16, 8, 128, 3072
+    shapes = {
+        "qkv": (width, (heads + 2 * kv_heads) * head_dim),
+        "out": (heads * head_dim, width),
+        "up": (width, 2 * mlp),
+        "down": (mlp, width),
     }
-    exact_matmuls = dtype == "float32" and jax.default_backend() == "cpu"
-    check(compiled["jaxloss"](*head, sparse), compiled["optax"](*head, sparse), 1e-5 if exact_matmuls else 1e-2)
 
-    # The peers do the same work whatever is ignored, so each is timed once.
-    calls = {name: functools.partial(run, *head, labels) for name, run in compiled.items()}
-    seconds = race(calls | {"sparse": functools.partial(compiled["jaxloss"], *head, sparse)}, min_rounds=3)
-    best = min(seconds[name] for name in PEERS)
-    memory = [round(temporary_mib(compiled[name])) for name in ("jaxloss", "optax")]
-    times = [round(1e3 * seconds[name], 1) for name in (*PEERS, "jaxloss", "sparse")]
-    return [
-        f"{tokens} × {width} × {vocab}",
-        dtype,
-        *times,
-        *(f"{best / seconds[n]:.2f}×" for n in ("jaxloss", "sparse")),
-        *memory,
-    ]
+    def matrices(*shape):
+        return jax.random.normal(jax.random.key(sum(shape)), shape, jnp.bfloat16) * shape[-2] ** -0.5
 
+    @jax.checkpoint
+    def block(x, layer):
+        qkv = (jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], -1, head_dim)
+        attention = "cudnn" if jax.default_backend() == "gpu" else None
+        mixed = jax.nn.dot_product_attention(
+            *jnp.split(qkv, [heads, heads + kv_heads], 2), is_causal=True, implementation=attention
+        )
+        x += mixed.reshape(*x.shape[:2], -1) @ layer["out"]
+        gate, up = jnp.split(jax.nn.standardize(x) @ layer["up"], 2, -1)
+        return x + (jax.nn.silu(gate) * up) @ layer["down"], None
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", type=int, nargs=3, action="append", metavar=("TOKENS", "WIDTH", "VOCAB"))
-    shapes = parser.parse_args().shape or (CPU_SHAPES if jax.default_backend() == "cpu" else ACCELERATOR_SHAPES)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # tokamax reports every shape that it has not been tuned for
-    print(machine())
-    headers = ["tokens × H × V", "dtype", *(f"{name}, ms" for name in (*PEERS, "jaxloss", "60% ignored"))]
-    headers += ["speed-up", "with 60% ignored", "jaxloss, MiB", "optax, MiB"]
-    print(
-        tabulate([measure(*shape, dtype) for shape in shapes for dtype in ("float32", "bfloat16")], headers, "github")
+    params = {
+        "embed": matrices(width, vocab).T,
+        "layers": {name: matrices(layers, *shape) for name, shape in shapes.items()},
+    }
+    return params, lambda params, tokens: jax.nn.standardize(
+        jax.lax.scan(block, params["embed"][tokens], params["layers"])[0]
     )
 
 
+@table("In a whole step")
+def whole_step():
+    """Loss and gradient of a model shaped like Qwen3-0.6B, with tied embeddings and rematerialised layers, in
+    bfloat16. On a CPU it has fewer layers and tokens. The hand-written scan sums optax's loss and accumulates gradients
+    in float32."""
+    layers, pieces, rows, length = (1, 2, 2, 256) if ON_CPU else (28, 4, 4, 2048)
+    params, model = qwen3(layers)
+    tokens = jax.random.randint(jax.random.key(0), (pieces * rows, length), 0, len(params["embed"]))
+
+    def loss_fn(params, batch):
+        return jaxloss.linear_cross_entropy(model(params, batch[0]), params["embed"].T, batch[1])
+
+    def hand_written(params, batch):
+        def loss(params, piece):
+            losses = with_optax(model(params, piece[0]), params["embed"].T, jnp.maximum(piece[1], 0))
+            return jnp.where(piece[1] >= 0, losses, 0).sum() / (batch[1] >= 0).sum()
+
+        def add(total, piece):
+            return jax.tree.map(
+                lambda a, b: a + b.astype(jnp.float32), total, jax.value_and_grad(loss)(params, piece)
+            ), None
+
+        zeros = jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.float32), (0.0, params))
+        value, grads = jax.lax.scan(add, zeros, jax.tree.map(lambda x: x.reshape(pieces, rows, length), batch))[0]
+        return value, jax.tree.map(lambda g: g.astype(jnp.bfloat16), grads)
+
+    steps = {"jaxloss": jaxloss.value_and_grad(loss_fn, microbatches=pieces), "hand-written scan": hand_written}
+    steps = {name: jax.jit(step).lower(params, (tokens, tokens)).compile() for name, step in steps.items()}
+    for ignored in (0, 0.6):
+        batch = tokens, jnp.where(jnp.arange(length) < ignored * length, -100, tokens)
+        seconds = race({name: functools.partial(step, params, batch) for name, step in steps.items()}, min_rounds=3)
+        row = {"layers": layers, "micro-batches": pieces, "tokens in each": rows * length, "ignored": f"{ignored:.0%}"}
+        row |= {f"{name}, ms": 1e3 * seconds[name] for name in steps}
+        yield row | {f"{name}, MiB": round(temporary_mib(step)) for name, step in steps.items()}
+
+
 if __name__ == "__main__":
-    main()
+    main(times, memory, whole_step)
