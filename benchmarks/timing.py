@@ -1,6 +1,5 @@
 """How every benchmark measures."""
 
-import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -46,9 +45,3 @@ def build_seconds(function: Callable[..., object], inputs: Sequence[object]) -> 
 def temporary_mib(compiled: jax.stages.Compiled) -> float:
     """What a compiled function allocates besides its arguments and results."""
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
-
-
-def machine() -> str:
-    """The line that heads a benchmark's output."""
-    devices = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
-    return f"{devices}, JAX {jax.__version__}, Python {platform.python_version()}"

@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "jaxloss"
-BELOW = {"core": [], "ops": ["core"], "step": ["core"], "lm": ["core", "ops"], "moe": ["core", "ops"], "mfu": []}
+BELOW = {
+    "core": [],
+    "ops": ["core"],
+    "step": ["core"],
+    "lm": ["core", "ops"],
+    "moe": ["core", "ops"],
+    "mfu": ["core", "ops"],
+}
 
 
 def test_import_is_light():

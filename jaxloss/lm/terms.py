@@ -37,11 +37,11 @@ class CrossEntropy(Mean):
 
 def mean_term(loss: jax.Array, statistics: Statistics, counted: jax.Array, scale: jax.Array, axes: Axes) -> Mean:
     """From a `loss` and any `statistics` for metrics, which are parts to be summed over the vocabulary's `axes`."""
+    total = mesh.psum(loss, axes)
+    weight = mesh.one_copy(total_weight(counted), like=total)  # gathered labels are typed as if they differed
     if statistics.correct is None:
-        return Mean.of(total=mesh.psum(loss, axes), weight=total_weight(counted))
+        return Mean.of(total=total, weight=weight)
     per_token = {"correct": statistics.correct, "nll": -statistics.log_probs[..., 0], "z": statistics.log_normalizer**2}
     # 0·nll carries a NaN into the accuracy, which a comparison would have turned into a plausible miss.
     totals = {name: (scale * (x + 0 * per_token["nll"])).sum() for name, x in per_token.items()}
-    return CrossEntropy.of(
-        **mesh.psum({"total": loss, **jax.lax.stop_gradient(totals)}, axes), weight=total_weight(counted)
-    )
+    return CrossEntropy.of(total=total, weight=weight, **mesh.psum(jax.lax.stop_gradient(totals), axes))

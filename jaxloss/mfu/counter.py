@@ -3,15 +3,14 @@
 import functools
 import math
 import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-from jax.interpreters import partial_eval
 
 from jaxloss.mfu.checks import as_count
 from jaxloss.mfu.matmuls import matmul_flops
+from jaxloss.ops import compat
 
 if TYPE_CHECKING:
     from jax.extend.core import Jaxpr, JaxprEqn
@@ -113,7 +112,7 @@ class _Counter:
         self.unknown: dict[str, None] = {}
         self.kernels: set[str] = set()
         self._kernel_flops = kernel_flops
-        self._jax_primitives = _jax_primitives()
+        self._jax_primitives = compat.jax_primitives()
         self._walk = functools.cache(self._walk_backwards)  # The layers of a model often share one jaxpr.
 
     def count(self, jaxpr: "Jaxpr", scope: _Scope) -> int:
@@ -153,9 +152,9 @@ class _Counter:
             return self._cond(eqn, scope)
         if name == "scan":
             (body,) = _bodies(eqn)
-            return params["length"] * self.count(partial_eval.dce_jaxpr(body, [True] * len(body.outvars))[0], scope)
+            return params["length"] * self.count(compat.without_dead_code(body), scope)
         if name == "call_hi_primitive":
-            return self.count(_expanded(eqn), scope)
+            return self.count(compat.expanded(eqn), scope)
         if name not in _CALLS and (_OPAQUE.search(name) or eqn.primitive not in self._jax_primitives):
             return self._kernel(eqn, scope)
         inner = sum(self.count(body, scope) for body in _bodies(eqn))
@@ -228,25 +227,10 @@ def _narrowed(eqn: "JaxprEqn", needed: tuple[bool, ...], parent: "Jaxpr") -> lis
         effects=eqn.effects,
         debug_info=parent.debug_info.with_unknown_names(),
     )
-    return partial_eval.dce_jaxpr(alone, [True] * len(results))[0].eqns
-
-
-def _expanded(eqn: "JaxprEqn") -> "Jaxpr":
-    """The ordinary operations that a high-level primitive, such as `searchsorted` from JAX 0.12 on, stands for."""
-    with eqn.ctx.manager:
-        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)  # type: ignore[attr-defined]
-        return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars)).jaxpr
+    return compat.without_dead_code(alone).eqns
 
 
 def _kernel_name(eqn: "JaxprEqn") -> str:
     if eqn.primitive.name in _PALLAS:
         return eqn.params.get("name") or _bodies(eqn)[0].debug_info.func_name
     return eqn.params["target_name"] if eqn.primitive.name == "ffi_call" else eqn.primitive.name
-
-
-def _jax_primitives() -> set[Any]:
-    """JAX's own primitives. One from another library, such as Transformer Engine, may hide any number of matmuls."""
-    from jax.extend.core import Primitive
-
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src.")]
-    return {value for module in modules for value in vars(module).values() if issubclass(type(value), Primitive)}

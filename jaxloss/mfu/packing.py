@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloss.mfu.checks import as_count, as_flag
+from jaxloss.core.checks import as_array, check_rank, nan_unless
+from jaxloss.mfu.checks import as_flag
 from jaxloss.mfu.formulas import Numbers, flops_by_part
 from jaxloss.mfu.spec import ModelSpec
+from jaxloss.ops.segments import Segments, as_segments, document_totals
 
 
 def batch_flops(
@@ -35,55 +36,21 @@ def batch_flops(
     >>> float(batch_flops(spec, [[1, 1, 1, 2, 2, 0]]))
     7584.0
     """
-    padding_id = as_count("padding_id", padding_id, minimum=-(2**31))
-    options = ModelSpec.from_config(config), as_flag("causal", causal), as_flag("frozen", frozen), padding_id
-    return _batch_flops(_as_ids(segment_ids, padding_id), *options)
+    ids = as_array("segment_ids", segment_ids, "integer")
+    check_rank("segment_ids", ids, 1, "[..., length]")
+    options = ModelSpec.from_config(config), as_flag("causal", causal), as_flag("frozen", frozen)
+    return _batch_flops(as_segments(ids, padding_id, ids.shape), *options)
 
 
-def _as_ids(segment_ids: Any, padding_id: int) -> jax.Array:
-    given = segment_ids if isinstance(segment_ids, jax.Array) else np.asarray(segment_ids)
-    if not jnp.issubdtype(given.dtype, jnp.integer) or given.ndim == 0:
-        raise TypeError(f"segment_ids must be integers of shape [..., length], got {given.dtype}{list(given.shape)}")
-    ids = jnp.asarray(given)
-    if not isinstance(given, jax.core.Tracer) and getattr(given, "is_fully_addressable", True):
-        known = np.asarray(given)
-        if (bad := known[(known < 0) & (known != padding_id)]).size:
-            raise ValueError(f"segment_ids holds {bad[0]}. If that marks padding, pass padding_id={bad[0]}.")
-        if known.max(initial=0) > np.iinfo(ids.dtype).max:
-            raise ValueError(f"segment_ids holds {known.max()}, which does not fit {ids.dtype}")
-    return ids
-
-
-@functools.partial(jax.jit, static_argnames=("spec", "causal", "frozen", "padding_id"))
-def _batch_flops(ids: jax.Array, spec: ModelSpec, causal: bool, frozen: bool, padding_id: int) -> jax.Array:
-    if ids.size == 0:
-        return jnp.zeros(())
-    ids = _whole_rows(ids)
-    lengths, is_last = _lengths_so_far(ids)
+@functools.partial(jax.jit, static_argnames=("spec", "causal", "frozen"))
+def _batch_flops(segments: Segments, spec: ModelSpec, causal: bool, frozen: bool) -> jax.Array:
+    is_real = segments.ids != 0
+    lengths, is_last = document_totals(jnp.ones_like(segments.ids), segments.ids, ())
     lengths = lengths.astype(float)
     per_token = sum(flops_by_part(spec, lengths, causal, frozen, Numbers(_as_float, jnp.minimum)).values())
-    limits = jnp.iinfo(ids.dtype)
-    is_real = ids != padding_id if limits.min <= padding_id <= limits.max else jnp.ones_like(ids, bool)
     total = jnp.where(is_last & is_real, lengths * per_token, 0).sum()
-    is_valid = (~jnp.any(is_real & (ids < 0))).astype(float)
-    return total * (is_valid / is_valid)  # A NaN constant would trip jax_debug_nans on valid ids.
-
-
-def _whole_rows(ids: jax.Array) -> jax.Array:
-    """An Explicit mesh refuses to look along a row that it splits."""
-    sharding = jax.typeof(ids).sharding
-    if sharding.spec[-1] is None:
-        return ids
-    return jax.sharding.reshard(ids, sharding.update(spec=jax.P(*sharding.spec[:-1], None)))
+    return total * nan_unless(segments.valid_rows(()).all(), total.dtype)
 
 
 def _as_float(value: jax.Array | int) -> jax.Array | float:
     return value.astype(float) if isinstance(value, jax.Array) else float(value)
-
-
-def _lengths_so_far(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For each token, the length of its document up to it, and whether it is that document's last."""
-    position = jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)
-    is_first = (position == 0) | (ids != jnp.roll(ids, 1, axis=-1))
-    start = jax.lax.cummax(jnp.where(is_first, position, 0), axis=ids.ndim - 1)
-    return position - start + 1, jnp.roll(is_first, -1, axis=-1)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import jax
 import numpy as np
 from jax import lax
 from jax._src import config
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
+_Primitive = type(lax.add_p)  # jax.extend.core.Primitive, but importing jax.extend imports Pallas
 _JAX_0_10 = jax.__version_info__ < (0, 11)
 KERNELS_TAKE_REFS = not _JAX_0_10
 """Whether ``plgpu.kernel`` can update an array in place."""
@@ -33,7 +35,7 @@ def new_primitive(
         ``None`` in `arrays`.
       lower: ``(call, target, *arrays)``, giving the results in ordinary JAX.
     """
-    primitive = type(lax.add_p)(name)  # jax.extend.core.Primitive, but importing jax.extend imports Pallas
+    primitive = _Primitive(name)
     primitive.multiple_results = True
     jitted = jax.jit(primitive.bind, static_argnames="call")
 
@@ -167,6 +169,26 @@ def fusion_boundary(x: jax.Array) -> jax.Array:
     # a float32 copy.
     two_entries = (*[np.array([0, 0])] * (x.ndim - 1), np.array([0, 1]))
     return x.at[two_entries].multiply(1, unique_indices=True)
+
+
+# Jaxprs
+
+
+def without_dead_code(jaxpr: Any) -> Any:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
+def expanded(equation: Any) -> Any:
+    """The jaxpr that a high-level primitive, such as `searchsorted` from JAX 0.12 on, stands for."""
+    with equation.ctx.manager:
+        expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+        return jax.make_jaxpr(expand)(*(var.aval for var in equation.invars)).jaxpr
+
+
+def jax_primitives() -> set[Any]:
+    """JAX's own primitives, as opposed to those of other libraries."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src.")]
+    return {value for module in modules for value in vars(module).values() if issubclass(type(value), _Primitive)}
 
 
 # Mosaic GPU. Importing Pallas is slow, so only a kernel's own code does it.

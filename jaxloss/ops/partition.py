@@ -35,7 +35,6 @@ def on_shards(
     manual: Split | None = None,
     check_vma: bool = True,
     identity: bytes | None = None,
-    opaque: bool = False,
 ) -> Arrays:
     """Call ``local(split, *shards)`` on every device, and put its results together.
 

@@ -170,6 +170,21 @@ def test_a_token_that_is_masked_later_may_hold_nan(route):
     assert_close(grads, expected_grads, route.tolerance)
 
 
+@pytest.mark.parametrize("route", [XLA_ROUTES[0], KERNEL_ROUTES[0]])
+def test_64_bit_mode_leaves_other_dtypes_alone(route):
+    with jax.enable_x64():
+        check_cross_entropy(route, *inputs(route.dtype), label_smoothing=0.1, temperature=0.7)
+
+
+@pytest.mark.parametrize("route", [XLA_ROUTES[0], KERNEL_ROUTES[0]])
+def test_no_tokens(route):
+    head, labels, weights = inputs(route.dtype, tokens=(0,))
+    (value, _), grads = route.run(
+        jax.value_and_grad(functools.partial(fused, **route.options), has_aux=True), head, labels, weights
+    )
+    assert value == 0 and not np.asarray(grads[1], np.float32).any()
+
+
 def test_statistics_in_forward_mode():
     head, labels, _ = inputs()
 

@@ -123,9 +123,9 @@ def test_bad_ids():
         batch_flops(SPEC, jnp.asarray(IDS - 1))
     assert np.isnan(jax.jit(lambda ids: batch_flops(SPEC, ids))(IDS - 1))
     for ids in IDS > 0, IDS * 1.0, 8, None:
-        with pytest.raises(TypeError, match="segment_ids must be integers"):
+        with pytest.raises((TypeError, ValueError), match=r"segment_ids .*must (be|have)"):
             batch_flops(SPEC, ids)
-    with jax.enable_x64(False), pytest.raises(ValueError, match="does not fit int32"):
+    with jax.enable_x64(False), pytest.raises(ValueError, match="do not fit int32"):
         batch_flops(SPEC, IDS << 32)
     with pytest.raises(TypeError, match="frozen"):
         batch_flops(SPEC, IDS, frozen="false")

@@ -80,6 +80,12 @@ def test_a_fusion_boundary_reaches_the_gradient():
     assert not any("sine(" in part and " cosine(" in part and " sine(" in part for part in text.split("\n\n")[1:-2])
 
 
+def test_jaxprs_can_be_read():
+    jaxpr = jax.make_jaxpr(lambda x: (jnp.sin(x), triple(x))[1])(1.0).jaxpr
+    assert [equation.primitive for equation in compat.without_dead_code(jaxpr).eqns] == [_scale_p]
+    assert [equation.primitive in compat.jax_primitives() for equation in jaxpr.eqns] == [True, False]
+
+
 def test_mosaic_has_the_private_names():
     assert compat.tiled_layout(((32, 16), (8, 16), (4,)), warp_dims=(-5,), lane_dims=(-3, -2)).args[1] == (-5,)
     assert not compat.interpreter_params().detect_races

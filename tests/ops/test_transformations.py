@@ -229,12 +229,15 @@ def test_flops_count_every_token(name, matmuls):
 @pytest.mark.parametrize("name", ["head", "logits", "entropy", "divergence"])
 def test_one_axis_cannot_split_both_tokens_and_vocabulary(name):
     program = PROGRAMS[name]
+    counted = int((program.inputs()[1] >= 0).sum())
 
     def local(params, labels, gathered):
         if gathered:  # typed as varying, but equal
             hidden, labels = jax.lax.all_gather((params["hidden"], labels), "data", tiled=True)
             params = params | {"hidden": hidden}
-        return program.term(params, labels, vocab_axis_name="data").compute()
+        term = program.term(params, labels, vocab_axis_name="data")
+        counted_once = name == "entropy" or not gathered or term.all_reduce().count == counted
+        return jnp.where(counted_once, term.compute(), 0)
 
     specs = {"hidden": P("data"), "kernel": P(None, "data"), "bias": P("data"), "logits": P()}, P("data")
     mesh = make_mesh(shape=(2, 1, 1))

@@ -36,6 +36,8 @@ def _run_kernel(op: "HeadOp", site: Site, inputs: Inputs) -> Results:
     from jaxloss.ops.mosaic import Mosaic
 
     mosaic = Mosaic.on(site.target, op.implementation, newer_gpus=False)
+    if inputs.head.hidden.size == 0:  # there is nothing to launch
+        return chunked.run(op.request, site, inputs)
     return chunked.run(op.request, site, inputs, functools.partial(KernelMatmuls, mosaic))
 
 
