@@ -94,7 +94,8 @@ class Balance(RouterTerm):
         """A mask that came with the batch varies over the axes that split the tokens, and so does the count."""
         if not (token_axes := mesh.varying_axes(self.tallies["count"])):
             return
-        if others := mesh.without(axes, token_axes + mesh.untracked(axes)):
+        others = mesh.without(axes, token_axes + mesh.untracked(axes))
+        if others := tuple(axis for axis in others if lax.axis_size(axis) > 1):
             raise ValueError(
                 f"This balance loss would be summed over {others}, but its mask shows that the devices there hold the "
                 f"same tokens. {_JOIN_STAGES} If they do split the rows' length, pass sequence_axis_name to the loss."

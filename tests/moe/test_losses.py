@@ -106,6 +106,13 @@ def test_layers_may_differ_in_dtype():
     assert_close(value, np.mean([reference.balance(layer, 2)[0] for layer in layers]))
 
 
+@pytest.mark.parametrize("tokens", [100, 1000])
+def test_logits_that_are_rounded_in_the_same_program_are_ranked_as_rounded(tokens):
+    logits = 4 + normal(tokens, 40) / 8
+    counts = jax.jit(lambda x: load_balancing_loss(x.astype(jnp.bfloat16), top_k=4).expert_counts)(logits)
+    np.testing.assert_array_equal(counts, [reference.balance(logits.astype(jnp.bfloat16), 4)[2]])
+
+
 def test_many_16_bit_tokens_are_summed_accurately():
     logits, mask = normal(70_001, 40, dtype=np.float16), coin(70_001)
     value, gradient, counts = reference.balance(logits, 4, mask)

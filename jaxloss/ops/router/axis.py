@@ -32,9 +32,16 @@ class ExpertAxis:
 
     def is_top_k(self, logits: jax.Array, k: int) -> jax.Array:
         """Whether each logit is among its token's `k` largest, with ties going to the lower index."""
-        x = logits.astype(accumulation_dtype(logits.dtype))
-        size, zero_bits = 8 * x.dtype.itemsize, jnp.finfo(x.dtype).nmant - jnp.finfo(logits.dtype).nmant
-        return self.top_keys(ordered_keys(x), size, zero_bits, k)
+        bits, wide = self.bits(logits), accumulation_dtype(logits.dtype)
+        keys = jnp.where(bits < 0, jnp.iinfo(bits.dtype).min - bits, bits)  # in the floats' order; -0.0 ties with 0.0
+        return self.top_keys(keys, 8 * wide.itemsize, jnp.finfo(wide).nmant - jnp.finfo(logits.dtype).nmant, k)
+
+    def bits(self, logits: jax.Array) -> jax.Array:
+        """Each logit's sign and magnitude, at the top of an integer of 32 bits or more."""
+        # Widening the floats first would let XLA skip their rounding to 16 bits.
+        width = 8 * logits.dtype.itemsize
+        size = max(width, 32)
+        return lax.bitcast_convert_type(logits, jnp.dtype(f"int{width}")).astype(f"int{size}") << (size - width)
 
     def top_keys(self, keys: jax.Array, key_bits: int, zero_bits: int, k: int) -> jax.Array:
         """`is_top_k` for signed integers of `key_bits` bits, of which the lowest `zero_bits` are 0.
@@ -69,12 +76,6 @@ class ExpertAxis:
             return self.reduce(jnp.max, jnp.where(keys < last, keys, jnp.iinfo(keys.dtype).min))
 
         return repeat(next_below, k - 1, self.reduce(jnp.max, keys))
-
-
-def ordered_keys(x: jax.Array) -> jax.Array:
-    """Signed integers in the order of the floats `x`, with -0.0 equal to 0.0."""
-    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
-    return jnp.where(bits < 0, jnp.iinfo(bits.dtype).min - bits, bits)
 
 
 def repeat(step: Callable[[jax.Array], jax.Array], times: int, value: jax.Array) -> jax.Array:

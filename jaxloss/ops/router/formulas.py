@@ -16,8 +16,8 @@ def statistics(request: Request, logits: jax.Array, experts: ExpertAxis) -> Stat
     """What each token adds to the sums. Its counts are boolean."""
     scores = _Scores(logits, experts, request.top_k)
     return Statistics(
-        counts=experts.is_top_k(logits, request.top_k) if request.top_k else None,
         probabilities=scores.normalized(request.score)[0] if request.score else None,
+        counts=experts.is_top_k(logits, request.top_k) if request.top_k else None,
         z=jnp.square(scores.logsumexp()) if request.z else None,
     )
 

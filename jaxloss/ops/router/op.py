@@ -67,7 +67,7 @@ class _RouterOp(Op):
 
     request: Request = Request()  # noqa: RUF009
 
-    def reference(self, inputs: Any, experts: ExpertAxis = _ANYWHERE) -> Any:
+    def reference(self, inputs: Any) -> Any:
         raise NotImplementedError
 
     def with_kernel(self, kernels: Any, inputs: Any, mosaic: Any) -> Any:
@@ -86,6 +86,11 @@ def _with_flat_tokens(function: Callable[[Any], Any], inputs: Any) -> Any:
 
 
 def _run_reference(op: _RouterOp, site: Site, inputs: Any) -> Any:
+    return op.reference(inputs)
+
+
+def _run_ranking(op: "RouterStatistics | TopKMask", site: Site, inputs: Any) -> Any:
+    """The reference, with the way to find the top k that is the least work for XLA on this platform."""
     ranking = cpu.Vectorized() if site.target.platform == "cpu" else TwoPasses()
     return op.reference(inputs, ranking if op.request.top_k else _ANYWHERE)
 
@@ -125,12 +130,13 @@ _KERNEL = Implementation("pallas", _run_kernel, _kernel_suits, needs_shards=True
 _INTERPRETED_KERNEL = Implementation("interpret", _run_kernel, only_by_name, vmap=mapping.as_groups)
 _CPU_CHUNKS = Implementation("xla", _run_in_chunks, _chunks_suit, needs_shards=True, vmap=mapping.as_groups)
 _REFERENCE = Implementation("xla", _run_reference)
+_RANKING = Implementation("xla", _run_ranking)
 
 
 class RouterStatistics(_RouterOp):
     """From `Routing` to `Statistics`."""
 
-    implementations = _KERNEL, _INTERPRETED_KERNEL, _CPU_CHUNKS, _REFERENCE
+    implementations = _KERNEL, _INTERPRETED_KERNEL, _CPU_CHUNKS, _RANKING
 
     def reference(self, inputs: Routing, experts: ExpertAxis = _ANYWHERE) -> Statistics:
         return reference.statistics(self.request, inputs, experts)
@@ -157,7 +163,7 @@ class _RouterTangent(_RouterOp):
     def choose(self, site: Site, inputs: Any) -> Implementation:
         return _REFERENCE  # `implementation` is kept for the gradient
 
-    def reference(self, inputs: tuple[Routing, jax.Array], experts: ExpertAxis = _ANYWHERE) -> Statistics:
+    def reference(self, inputs: tuple[Routing, jax.Array]) -> Statistics:
         return reference.tangent(self.request, *inputs)
 
     def result_types(self, inputs: Any) -> Statistics:
@@ -179,7 +185,7 @@ class _RouterGradient(_RouterOp):
 
     implementations = _KERNEL, _INTERPRETED_KERNEL, _REFERENCE
 
-    def reference(self, inputs: tuple[Routing, Statistics], experts: ExpertAxis = _ANYWHERE) -> jax.Array:
+    def reference(self, inputs: tuple[Routing, Statistics]) -> jax.Array:
         return reference.gradient(self.request, *inputs)
 
     def with_kernel(self, kernels: Any, inputs: Any, mosaic: Any) -> jax.Array:
@@ -203,7 +209,7 @@ class _RouterGradient(_RouterOp):
 class TopKMask(_RouterOp):
     """From logits to booleans of their shape."""
 
-    implementations = (_REFERENCE,)
+    implementations = (_RANKING,)
 
     def reference(self, inputs: jax.Array, experts: ExpertAxis = _ANYWHERE) -> jax.Array:
         return experts.is_top_k(inputs, self.request.top_k or 0)
@@ -221,7 +227,7 @@ class ColumnSums(_RouterOp):
     # On an H100, XLA's own reduction was the faster at every size.
     implementations = _KERNEL._replace(suits=only_by_name), _INTERPRETED_KERNEL, _REFERENCE
 
-    def reference(self, inputs: jax.Array, experts: ExpertAxis = _ANYWHERE) -> jax.Array:
+    def reference(self, inputs: jax.Array) -> jax.Array:
         return reference.column_sums(inputs)
 
     def with_kernel(self, kernels: Any, inputs: jax.Array, mosaic: Any) -> jax.Array:

@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxloss.core.checks import accumulation_dtype
 from jaxloss.ops import compat
 from jaxloss.ops.mosaic import Mosaic
 from jaxloss.ops.router.axis import ExpertAxis, repeat
@@ -51,6 +52,9 @@ class Tile(ExpertAxis):
 
     def reduce(self, reduction: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
         return self._spread(reduction(x, axis=1), 0)
+
+    def bits(self, logits: jax.Array) -> jax.Array:
+        return super().bits(logits.astype(accumulation_dtype(logits.dtype)))  # the scores need them widened anyway
 
     def kth_largest(self, keys: jax.Array, k: int) -> jax.Array:
         """Of distinct keys."""
