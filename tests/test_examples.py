@@ -14,6 +14,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from compiling import without_optimizations
 
 import jaxloss
 
@@ -60,7 +61,7 @@ def run_here(example, monkeypatch, capsys, tmp_path):
     def run_main(script, options):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [script, *options.split()])
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), without_optimizations():
             example(script).main()
         return capsys.readouterr().out
 
@@ -100,6 +101,7 @@ def test_linen_step_follows_the_one_device_curve(true_last_loss):
     assert loss == pytest.approx(lm + 0.01 * balance, abs=PRINTED)
 
 
+@pytest.mark.slow
 def test_two_processes_follow_the_one_device_curve(true_last_loss):
     with socket.create_server(("127.0.0.1", 0)) as free:
         cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", 2]
@@ -111,6 +113,7 @@ def test_two_processes_follow_the_one_device_curve(true_last_loss):
     assert "on 2 devices" in first
 
 
+@pytest.mark.slow
 def test_nnx_step_logs_the_same_on_any_mesh():
     alone, split = (run("nnx_step.py", "--steps", STEPS, devices=devices) for devices in (1, 4))
     assert re.match(r"mesh 2 × 2, .*\(None, 'model'\)", split)
