@@ -53,6 +53,11 @@ def stack_of_one(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.expand_dims(x, 0), tree)
 
 
+def interleave(stack: jax.Array) -> jax.Array:
+    """A stack of micro-batches as the rows that they were cut from."""
+    return jnp.swapaxes(stack, 0, 1).reshape(stack.shape[0] * stack.shape[1], *stack.shape[2:])
+
+
 def _check_rows(batch: Any, microbatches: int) -> None:
     rows = {}
     for path, leaf in jax.tree.leaves_with_path(batch):

@@ -87,6 +87,8 @@ class _Exchanges(Analysis[Flow]):
     def __init__(self, axis: Hashable, splits_batch: bool, single: int) -> None:
         self.axis, self.splits_batch = axis, splits_batch
         self.is_tracked = not mesh.untracked([axis])
+        self.custom_depth = 0
+        """How many custom derivatives enclose the equation. Their gradients may pass through integers too."""
         self.single = single
         """The parameters of one entry. Beside a larger one, such a parameter is a gain and not a shard."""
 
@@ -110,7 +112,11 @@ class _Exchanges(Analysis[Flow]):
             return [_through_split_head(self.join(inputs))] * len(eqn.outvars)
         if name == "custom_vjp_call" and self._collectives_in(eqn) == ["psum"]:
             return [flow._replace(varies=False, handwritten=True, unshared=0) for flow in self.primitive(eqn, inputs)]
-        return super().equation(eqn, inputs)
+        is_custom = name.startswith("custom_")
+        self.custom_depth += is_custom
+        results = super().equation(eqn, inputs)
+        self.custom_depth -= is_custom
+        return results
 
     def primitive(self, eqn: JaxprEqn, inputs: list[Flow]) -> list[Flow]:
         name, flow = eqn.primitive.name, self._combine(eqn, inputs)
@@ -120,6 +126,8 @@ class _Exchanges(Analysis[Flow]):
             flow = Flow(varies=True, from_position=True)
         elif name != "pvary" and self._is_over_axis(eqn):
             flow = self._collective(eqn, flow)
+        if self.custom_depth:
+            return [flow] * len(eqn.outvars)
         constant = Flow(flow.varies, flow.from_batch, flow.own_rows, flow.from_position)
         return [flow if name != "stop_gradient" and _has_gradient(var) else constant for var in eqn.outvars]
 

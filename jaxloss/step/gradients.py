@@ -107,4 +107,4 @@ def _sharded_like(x: jax.Array, param: Any) -> jax.Array:
     device_mesh = jax.typeof(param).sharding.mesh  # empty also where only jit's in_shardings name a mesh
     if not isinstance(param, jax.core.Tracer) or not (device_mesh.empty or device_mesh.auto_axes):
         return x
-    return jnp.where(False, _widen(lax.stop_gradient(param)), x)
+    return jnp.where(lax.optimization_barrier(False), _widen(lax.stop_gradient(param)), x)

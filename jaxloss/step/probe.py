@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxloss.step.cut import FIRST
+from jaxloss.step.cut import FIRST, interleave
 from jaxloss.step.dataflow import Analysis, JaxprEqn, is_literal
 from jaxloss.step.terms import Terms, counts_only, named
 
@@ -82,19 +82,24 @@ class Probe:
             return frozenset()
 
         def doubled(inputs: Inputs) -> Outcome:
-            rows = jax.tree.map(lambda x: jnp.repeat(x, 2, 0) if x.ndim else x, inputs.rows)
+            rows = jax.tree.map(lambda x: interleave(jnp.stack([x, x])) if x.ndim else x, inputs.rows)
             return self._evaluate(inputs._replace(rows=rows))
 
+        shapes = self._shapes(self._jaxpr)
         try:
-            larger = jax.make_jaxpr(doubled)(self.inputs)
-        except (TypeError, ValueError, AssertionError):  # loss_fn fixes the number of rows itself
-            return frozenset()
-        structure, shapes = jax.tree.structure(self.types), _Shapes()
-        a, b = (
-            jax.tree.unflatten(structure, shapes.run(jaxpr, [shapes.nothing] * len(jaxpr.in_avals))).all_terms
-            for jaxpr in (self._jaxpr, larger)
-        )
-        return frozenset(name for name in names if jax.tree.leaves(a[name]) != jax.tree.leaves(b[name]))
+            larger = self._shapes(jax.make_jaxpr(doubled)(self.inputs))
+        except (TypeError, ValueError, AssertionError):
+            # loss_fn fixes the number of rows itself, which leaves looking for the batch's shapes.
+            of_rows = {jnp.shape(x)[: n + 1] for x in jax.tree.leaves(self.inputs.rows) for n in range(jnp.ndim(x))}
+            of_rows -= set(map(jnp.shape, jax.tree.leaves(self.inputs.params)))
+            return frozenset(name for name in names if shapes[name] & of_rows)
+        return frozenset(name for name in names if shapes[name] != larger[name])
+
+    def _shapes(self, jaxpr: Any) -> dict[str, frozenset]:
+        analysis = _Shapes()
+        facts = analysis.run(jaxpr, [analysis.nothing] * len(jaxpr.in_avals))
+        outcome = jax.tree.unflatten(jax.tree.structure(self.types), facts)
+        return {name: analysis.join(jax.tree.leaves(term)) for name, term in outcome.all_terms.items()}
 
 
 class _Dependence(Analysis[int]):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxloss.core import pytrees
+from jaxloss.step.cut import interleave
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,10 +56,6 @@ def check_rows(aux: Any, rows: list[Any]) -> None:
 
 def in_row_order(aux: Any) -> Any:
     """`aux`, with each marked stack of micro-batches as one array of rows."""
-
-    def interleave(x: jax.Array) -> jax.Array:
-        return jnp.swapaxes(x, 0, 1).reshape(x.shape[0] * x.shape[1], *x.shape[2:])
-
     return jax.tree.map(
         lambda node: jax.tree.map(interleave, node.values) if _is_marked(node) else node, aux, is_leaf=_is_marked
     )

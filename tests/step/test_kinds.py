@@ -114,6 +114,13 @@ def test_terms_without_the_batch_are_counted_once(mode):
     assert [term.count for term in terms] == [16, 2, 2, 16]
 
 
+@pytest.mark.parametrize("rows", [-1, 4], ids=["any size", "fixed size"])
+def test_terms_without_the_batch_on_an_explicit_mesh(rows):
+    step = jax.jit(jaxloss.value_and_grad(lambda w, x: penalties(w, x.reshape(rows, 2)), microbatches=2))
+    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit, data=2)):
+        assert_close(step(KERNEL, place(ROWS, mesh, P("data"))), PENALISED)
+
+
 @pytest.mark.parametrize("microbatches", [1, 2])
 @pytest.mark.parametrize("counted", [[ROWS], [ROWS[:2], ROWS[2:]]], ids=["whole", "merged"])
 def test_totals_share_out_terms_without_the_batch(microbatches, counted):

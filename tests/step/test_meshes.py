@@ -88,7 +88,8 @@ def test_tensor_parallel_all_gather_needs_to_be_declared():
     assert_close((loss, grads), toy.reference(PARAMS, BATCH)[:2])
 
 
-def test_expert_parallel():
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_expert_parallel(check_vma):
     def apply_experts(local_experts, x):
         for_each_expert = jnp.repeat(x[:, :, None], toy.EXPERTS, 2)
         arrived = lax.all_to_all(for_each_expert, "expert", 2, 0, tiled=True)
@@ -100,7 +101,8 @@ def test_expert_parallel():
         return toy.terms_of(hidden @ params["head"], router_logits, batch)
 
     specs = REPLICATED | {"experts": P("expert")}
-    assert_unsplit(run(make_step(loss_fn), make_mesh(data=2, expert=4), specs, P(("data", "expert"))))
+    step = make_step(loss_fn, **({} if check_vma else {"axis_name": ("data", "expert"), "param_specs": specs}))
+    assert_unsplit(run(step, make_mesh(data=2, expert=4), specs, P(("data", "expert")), check_vma=check_vma))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 import toy
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 from support import assert_close, in_float64, instructions, make_mesh, sharded
 
@@ -208,3 +208,13 @@ def test_parameters_that_are_only_handed_on_need_no_sweep(microbatches):
     step = jaxloss.value_and_grad(lm_loss, microbatches=microbatches)
     jaxpr = jax.make_jaxpr(lambda model: step(nnx.clone(model), BATCH))(Scanned(nnx.Rngs(0)))
     assert sum(eqn.primitive.name == "scan" for eqn in jaxpr.eqns) == 2
+
+
+def test_fp8_state_through_the_bridge():
+    x = jnp.array([[1.0], [2.0], [3.0], [4.0]])
+    layer = linen.Dense(2, dot_general_cls=linen.Fp8DirectDotGeneralOp)
+    model = nnx.bridge.ToNNX(layer, rngs=nnx.Rngs(0)).lazy_init(x)
+    wrt = nnx.Param, nnx.variable_type_from_name("_overwrite_with_gradient")
+    step = jaxloss.value_and_grad(lambda model, x: jaxloss.masked_mean(model(x)), microbatches=4, wrt=wrt)
+    state = nnx.jit(step)(model, x)[1]["Fp8DirectDotGeneralOp_0"]
+    assert (state["input_amax_history"][0], state["input_scale"][0]) == (4, 1)

@@ -92,6 +92,17 @@ def test_fsdp(axes):
     assert_close(run(loss_fn, REPLICATED | {"embed": P(axes), "bias": P(axes)}), expected)
 
 
+def test_fsdp_with_a_gather_of_integers():
+    @jax.custom_vjp
+    def gather(shard):
+        bits = lax.all_gather(lax.bitcast_convert_type(shard, jnp.int32), "data", tiled=True)
+        return lax.bitcast_convert_type(bits, jnp.float32)
+
+    gather.defvjp(lambda x: (gather(x), None), lambda _, g: (lax.psum_scatter(g, "data", tiled=True),))
+    result = run(lambda p, batch: mean_loss(p | {"head": gather(p["head"])}, batch), REPLICATED | {"head": P("data")})
+    assert_close(result, EXPECTED)
+
+
 def test_tensor_parallel_layers_need_their_specs():
     def loss_fn(params, batch):
         return mean_loss(params, batch, leave=lambda x: lax.psum(x, "model"))
