@@ -103,8 +103,12 @@ def _widen(x: Any) -> jax.Array:
 
 
 def _sharded_like(x: jax.Array, param: Any) -> jax.Array:
-    """`x`, tied to `param` by a select that the compiler removes once it has given them the same Auto sharding."""
-    device_mesh = jax.typeof(param).sharding.mesh  # empty also where only jit's in_shardings name a mesh
-    if not isinstance(param, jax.core.Tracer) or not (device_mesh.empty or device_mesh.auto_axes):
+    """`x`, tied to `param` by a select that never takes it, so that the compiler gives them one Auto sharding."""
+    if not isinstance(param, jax.core.Tracer):
         return x
+    device_mesh = jax.typeof(param).sharding.mesh  # empty also where only jit's in_shardings name a mesh
+    sizes = [jax.device_count()] if device_mesh.empty else [device_mesh.shape[axis] for axis in device_mesh.auto_axes]
+    if max(sizes, default=1) == 1:
+        return x
+    # Without the barrier, the GPU compiler folds the select away before it propagates shardings.
     return jnp.where(lax.optimization_barrier(False), _widen(lax.stop_gradient(param)), x)
