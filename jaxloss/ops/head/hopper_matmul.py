@@ -75,7 +75,8 @@ def matmul(
         def update(refs: Any) -> None:
             kernel(*read, *jax.tree.leaves((extras, refs)))
 
-        return pl.run_state(update)(outputs)
+        with jax.enable_x64(False):  # Python integers must become int32, like the indices that they meet
+            return pl.run_state(update)(outputs)
 
     return mosaic.run(launch, ((*operands, jnp.array(extent, jnp.int32), extras), outputs))
 
