@@ -160,6 +160,35 @@ class _UntilCompiled:
         return tuple, ()
 
 
+def without_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` of arrays, which sees no mesh in their types or in scope, wherever it is traced.
+
+    XLA calls for the body of ``custom_partitioning`` when it compiles. Under a mesh with an Explicit axis, JAX 0.12
+    would fill that body with sharding constraints, which nothing removes any more.
+    """
+
+    def call(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        with jax.sharding.use_abstract_mesh(_NO_MESH):
+            types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+            jaxpr = jax.make_jaxpr(function)(*types)
+        return tuple(_traced_p.bind(*arrays, body=jaxpr))
+
+    return call
+
+
+def _lower_traced(context: Any, *values: Any, body: Any) -> Any:
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        rule = mlir.lower_fun(functools.partial(jax.core.eval_jaxpr, body.jaxpr, body.consts))
+        return rule(context.replace(avals_in=body.in_avals), *values)
+
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+_traced_p = _Primitive("jaxloss_traced")
+_traced_p.multiple_results = True
+_traced_p.def_abstract_eval(lambda *types, body: body.out_avals)
+mlir.register_lowering(_traced_p, _lower_traced)
+
+
 def fusion_boundary(x: jax.Array) -> jax.Array:
     """`x`, which XLA's CPU backend then computes once instead of inside each operation that reads it."""
     can_scatter = x.dtype.itemsize >= 4 and not any(jax.typeof(x).sharding.spec)
