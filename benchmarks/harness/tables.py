@@ -20,7 +20,7 @@ import jax
 
 from benchmarks.harness.results import RESULTS, ROOT, Result, Row, Table, cell, slug
 
-_PEERS = ("optax", "flax", "tokamax", "torch", "transformers")
+_PEERS = ("optax", "flax", "tokamax", "torch", "liger_kernel", "cut_cross_entropy", "transformers")
 
 
 class Measurement(NamedTuple):

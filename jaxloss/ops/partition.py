@@ -74,7 +74,7 @@ def on_shards(
         return over_auto_axes(*leaves)
 
     device_mesh, split = mesh_of(*types), explicit_split(leaf_dims, types)
-    if any(device_mesh.shape[axis] > 1 for axis in device_mesh.auto_axes):
+    if has_auto_axes(device_mesh):
         # A shard_map over the Explicit axes alone would be partly manual, where XLA aborts on some gathers.
         shardings = tuple(NamedSharding(device_mesh, spec) for spec in specs(out_dims, split))
         return jax.sharding.auto_axes(over_auto_axes, axes=device_mesh.explicit_axes, out_sharding=shardings)(*leaves)
@@ -99,6 +99,11 @@ def mesh_of(*types: Any) -> AbstractMesh:
     """The mesh in these types, or else the one in scope, which may be empty."""
     meshes = (type_.sharding.mesh for type_ in types)
     return next((found for found in meshes if not found.empty), jax.sharding.get_abstract_mesh())
+
+
+def has_auto_axes(device_mesh: AbstractMesh) -> bool:
+    """Whether XLA may split arrays in ways that their types do not show."""
+    return any(device_mesh.shape[axis] > 1 for axis in device_mesh.auto_axes)
 
 
 def sharded_like(array: jax.Array, type_: Any) -> jax.Array:

@@ -135,9 +135,10 @@ def test_plain_jit(program, types, shape):
 
 
 @on_a_mesh("kept odds")
-def test_explicit_axes_that_split_only_tokens(program):
+@pytest.mark.parametrize("types", [(EXPLICIT,) * 3, (EXPLICIT, AUTO, AUTO)], ids=["explicit", "mixed"])
+def test_axes_that_split_only_tokens(program, types):
     specs = SPECS[0] | {"kernel": P(), "bias": P()}, TOKENS
-    check_on(make_mesh((EXPLICIT,) * 3, (2, 2, 1)), program, specs=specs)
+    check_on(make_mesh(types, (2, 2, 1)), program, specs=specs)
 
 
 @on_a_mesh("head", "router", "logits", interpreted=False)

@@ -206,7 +206,13 @@ def _room_for_odds(request: Request, inputs: Inputs) -> tuple[int, ...] | None:
     shards = [math.prod(device_mesh.shape[axis] for axis in split.get(str(dim), ())) for dim in tokens]
     own = math.prod(shape) // math.prod(shards)
     limit = request.chunk_size or ACCELERATOR_CHUNK + (0 if kernel_obstacle(request, inputs.head) else 2 * width)
-    # The entropy's gradient is not a multiple of the odds.
-    if request.entropy or "vocab" in split or jax.export.is_symbolic_dim(own) or not 0 < own <= limit:
+    if request.entropy:  # its gradient is not a multiple of the odds
+        return None
+    if (
+        partition.has_auto_axes(device_mesh)
+        or "vocab" in split
+        or jax.export.is_symbolic_dim(own)
+        or not 0 < own <= limit
+    ):
         return None
     return *(shards if split else ()), 128 * math.ceil(own / 128), max(aligned(vocab_size), 256)

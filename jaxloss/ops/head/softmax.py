@@ -110,5 +110,9 @@ def _gradient(matmuls: Matmuls, logits: Logits, chunk: Inputs, shift: jax.Array,
         own -= terms.floor[:, None]
     least = _LEAST_GAIN * jnp.abs(own).max(-1) * jnp.exp(-chunk.statistics.log_total)
     scale = formulas.only_where(counted, jnp.where(jnp.abs(terms.gain) < least, least, terms.gain))
-    d_logits = matmuls.overwrite(chunk.odds, columns, own / jnp.where(scale == 0, 1, scale)[:, None])
-    return Outcome(d_logits=d_logits, scale=scale, floor=terms.floor)
+    stored = own / jnp.where(scale == 0, 1, scale)[:, None]
+    if chunk.odds.dtype == jnp.bfloat16 and own.shape[-1] == 1:
+        # A label's entry outweighs the rest of its row, so the row's factor takes over the error of rounding it.
+        rounded = jax.lax.reduce_precision(stored[:, 0], exponent_bits=8, mantissa_bits=7)
+        scale *= jnp.where(rounded == 0, 1, stored[:, 0]) / jnp.where(rounded == 0, 1, rounded)
+    return Outcome(d_logits=matmuls.overwrite(chunk.odds, columns, stored), scale=scale, floor=terms.floor)
