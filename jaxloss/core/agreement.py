@@ -36,6 +36,16 @@ def sums_agree(tree: Any, axes: Axes) -> jax.Array:
     return ~(highest > lowest).any()
 
 
+def identical(tree: Any, axes: Axes) -> jax.Array:
+    """Whether every entry of `tree`, as int32 or float32, has the same bits along `axes`."""
+    leaves = jax.tree.leaves(mesh.vary(tree, axes))
+    words = jnp.concatenate(
+        [(x if x.dtype == jnp.int32 else x.astype(jnp.float32).view(jnp.int32)).ravel() for x in leaves]
+    )
+    highest, inverted_lowest = lax.pmax(jnp.stack([words, ~words]), axes)
+    return (highest == ~inverted_lowest).all()
+
+
 def everywhere(holds: jax.Array, axes: Axes) -> jax.Array:
     """Whether `holds` is true on every device along `axes`."""
     return mesh.psum((~holds).astype(jnp.int32), axes) == 0

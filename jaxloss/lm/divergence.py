@@ -14,7 +14,7 @@ from jaxloss.core.means import Mean
 from jaxloss.core.mesh import AxisName
 from jaxloss.core.partial_loss import PartialLoss
 from jaxloss.lm.heads import as_head, head_op
-from jaxloss.lm.targets import agreement, as_classes, as_options
+from jaxloss.lm.targets import as_classes, as_options, nan_unless_same_tokens
 from jaxloss.lm.terms import mean_term
 from jaxloss.ops.head.contract import Inputs, Request, sum_dtype
 from jaxloss.ops.head.op import HeadOp
@@ -96,7 +96,7 @@ def _linear_divergence(op: HeadOp, inputs: Inputs) -> Mean:
     # There are no labels to compare, so the signs of the first hidden values stand for the tokens.
     signs = jnp.where((scale != 0)[..., None], lax.stop_gradient(hidden[..., :4]) > 0, False)
     inputs = inputs._replace(
-        weights=scale * agreement((scale, signs), op.vocab_axes, dtype),
+        weights=scale * nan_unless_same_tokens((scale, signs), op.vocab_axes, dtype),
         teacher=lax.stop_gradient(inputs.teacher),
         teacher_options=inputs.teacher_options._replace(temperature=inputs.options.temperature),
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxloss.core import mesh
+from jaxloss.core import agreement, mesh
 from jaxloss.core.checks import (
     as_array,
     as_int,
@@ -103,22 +103,14 @@ def weigh_labels(labels: jax.Array, weights: Any, classes: Classes, dtype: DType
     labels = jnp.where(given, jnp.where(in_range, labels, 0), -1).astype(jnp.int32)
     scale = counted.astype(dtype)
     scale *= nan_unless((scale == 0) | (in_range | ~given).all(-1), dtype)
-    return labels, counted, scale * agreement((labels, scale), classes.axes, dtype)
+    return labels, counted, scale * nan_unless_same_tokens((labels, scale), classes.axes, dtype)
 
 
-def agreement(per_token: Any, axes: Axes, dtype: DTypeLike) -> jax.Array:
+def nan_unless_same_tokens(per_token: Any, axes: Axes, dtype: DTypeLike) -> jax.Array:
     """A factor of 1 if the devices that share out the vocabulary hold the same tokens, and otherwise NaN.
 
     Types cannot tell gathered copies from different tokens, so the values are compared. NaN weights also make every
     token count, so that all devices run as many chunks.
     """
     axes = mesh.among(axes, mesh.varying_axes(per_token) + mesh.untracked(axes))
-    if not axes:
-        return jnp.ones((), dtype)
-    words = jnp.concatenate([_as_words(x) for x in jax.tree.leaves(mesh.vary(per_token, axes))])
-    highest, lowest = jnp.split(lax.pmax(jnp.concatenate([words, ~words]), axes), 2)
-    return nan_unless((highest == ~lowest).all(), dtype)
-
-
-def _as_words(x: jax.Array) -> jax.Array:
-    return (x if x.dtype == jnp.int32 else lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)).ravel()
+    return nan_unless(agreement.identical(per_token, axes) if axes else True, dtype)

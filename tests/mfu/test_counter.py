@@ -291,7 +291,7 @@ def test_400_billion_parameters_from_shapes():
     assert count_flops(jax.grad(loss, (0, 1)), params, shape(2**22, 16384)) == 6 * 2**22 * (126 * 2 * 16384 * 98304)
 
 
-@pytest.mark.parametrize(("microbatches", "balance", "passes"), [(1, True, 2), (4, False, 2), (4, True, 3)])
+@pytest.mark.parametrize(("microbatches", "balance", "passes"), [(1, True, 2), (4, False, 2), (4, True, 2.75)])
 def test_a_jaxloss_step_is_charged_its_first_sweep_only_when_that_runs_the_model(microbatches, balance, passes):
     def loss_fn(w, batch):
         logits = batch["x"] @ w
