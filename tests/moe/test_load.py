@@ -63,21 +63,22 @@ def test_scanned_layers_do_not_depend_on_the_cut(devices, microbatches):
 
 
 def test_only_the_exact_batch_scope_runs_the_model_in_the_first_sweep():
-    def matmuls(**options):
+    def matmuls(scope="batch", given_load=False):
         def loss_fn(weights, batch):
             def layer(x, inputs):
                 logits = x @ inputs[0]
-                extra = {"load": inputs[1]} if "load" in options else options
-                extra = extra | {"segment_ids": batch[1].astype(int)} if "scope" in options else extra
-                return jax.nn.softmax(logits), router_losses(logits, top_k=2, mask=batch[1], **extra)
+                load = inputs[1] if given_load else None
+                return jax.nn.softmax(logits), router_losses(
+                    logits, top_k=2, segment_ids=batch[1], scope=scope, load=load
+                )
 
             _, stacks = jax.lax.scan(layer, batch[0], (weights, LOAD))
             terms = [stack.over_layers() for stack in stacks]
             return terms, terms
 
         step = jax.jit(jaxloss.value_and_grad(loss_fn, microbatches=4, has_aux=True))
-        return len(instructions(step.lower(normal(2, 6, 6), (LOGITS[0], MASK)).compile(), "dot"))
+        return len(instructions(step.lower(normal(2, 6, 6), (LOGITS[0], MASK.astype(int))).compile(), "dot"))
 
     one_sweep = 3  # the layer's product, and its two gradients
-    assert matmuls(scope="microbatch") == matmuls(load=True) == matmuls(scope="sequence") == one_sweep
+    assert matmuls("microbatch") == matmuls(given_load=True) == matmuls("sequence") == one_sweep
     assert matmuls() > one_sweep

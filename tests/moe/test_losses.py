@@ -1,5 +1,7 @@
 """The balance loss and the z-loss on one device."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from moe.reference import assert_close, check, coin, each_implementation, evalua
 import jaxloss
 from jaxloss.moe import load_balancing_loss, router_losses, router_z_loss
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 A, B = np.log([[0.9, 0.1], [0.1, 0.9]]).astype(np.float32)
 LOGITS, MASK = normal(2, 4, 9, 12), coin(4, 9) & (np.arange(4) != 2)[:, None]  # row 2 is all padding
 
@@ -74,7 +77,7 @@ def test_z_loss_matches_float64(implementation):
 
 
 @each_implementation
-@pytest.mark.parametrize(("scope", "score"), [("batch", "softmax"), ("sequence", "sqrtsoftplus")])
+@pytest.mark.parametrize(("scope", "score"), [("sequence", "softmax"), slow("batch", "sqrtsoftplus")])
 def test_both_losses_from_one_call(implementation, scope, score):
     def both(logits):
         options = {"score": score, "scope": scope, "implementation": implementation}
