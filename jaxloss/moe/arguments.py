@@ -1,6 +1,7 @@
 """Checking the arguments that describe a router's decisions."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -138,6 +139,8 @@ def as_load(load: Any, router: Router) -> jax.Array:
 
 
 def _named_layers(name: str, value: Any, layer_axis: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be one layer's array or a list of layers.")
     if not isinstance(value, list | tuple):
         return {name: value}
     if not value:
@@ -147,4 +150,6 @@ def _named_layers(name: str, value: Any, layer_axis: Any) -> dict[str, Any]:
         return {name: value}
     if layer_axis is not None:
         raise ValueError(f"layer_axis is {layer_axis}, but must be None when {name} is a list of layers.")
+    if gaps := [index for index, layer in enumerate(value) if layer is None]:
+        raise TypeError(f"{name}[{gaps[0]}] is a NoneType, but must be an array. Leave out layers that have no router.")
     return {f"{name}[{index}]": layer for index, layer in enumerate(value)}

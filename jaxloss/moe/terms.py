@@ -37,7 +37,7 @@ class RouterTerm(PartialLoss):
         return divide(totals, weights).mean()
 
     def over_layers(self, axis_name: AxisName = None) -> Self:
-        """Terms that each layer made for itself, as one term: the mean of the layers' losses.
+        """Join the terms of several layers into one, whose loss is the mean of theirs.
 
         Call it on the stack that ``scan`` or ``vmap`` returned. Every axis of that stack must run over layers.
 
@@ -72,7 +72,7 @@ class Balance(RouterTerm):
 
     @property
     def expert_counts(self) -> jax.Array | np.ndarray:
-        """``[layers, experts]``: the tokens assigned to each expert so far, as integers that read like `count`."""
+        """``[layers, experts]``: the tokens assigned to each expert so far. Its integer type is that of `count`."""
         self.refuse_stacked()
         return self.tallies["assignments"].read()
 

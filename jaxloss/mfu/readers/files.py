@@ -17,6 +17,10 @@ def load_config_file(location: str | os.PathLike[str]) -> dict[str, Any]:
     path = Path(location).expanduser()
     if path.is_dir():
         path /= "config.json"
+    if not path.exists():
+        raise FileNotFoundError(
+            f"there is no file {path}: give a local config file, or a folder with config.json. Nothing is downloaded."
+        )
     language, parse = ("YAML", _parse_yaml) if path.suffix.lower() in (".yml", ".yaml") else ("JSON", parse_json)
     with path.open("rb") as file:
         data = file.read(_MAX_BYTES[language] + 1)
