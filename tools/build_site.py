@@ -4,9 +4,10 @@ The pages are written to be read on a code host. This gathers them with the READ
 fills in the API reference, which is all that the site needs besides.
 """
 
-import importlib
+import inspect
 import json
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -18,9 +19,19 @@ BUILD = ROOT / "build"
 
 # A page that is not here goes at the end of the first section.
 SECTIONS = {
-    "Guides": ["normalisation", "cross-entropy", "post-training", "moe", "examples", "moving"],
-    "FLOPs and speed": ["mfu", "models", "throughput", "counting", "benchmarks"],
-    "Reference": ["api", "architecture", "changelog"],
+    "Guides": [
+        "nnx-trainer",
+        "normalisation",
+        "cross-entropy",
+        "moe",
+        "post-training",
+        "frameworks",
+        "moving",
+        "examples",
+    ],
+    "Hardware": ["meshes", "devices", "router-kernels", "benchmarks"],
+    "FLOPs and MFU": ["mfu", "throughput", "models", "counting"],
+    "Reference": ["api", "api-router-terms", "api-layers", "architecture", "changelog"],
 }
 _CODE = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 _LINK = re.compile(r"(?<=\]\()(?!\w+:|#)[^)#]+")
@@ -41,14 +52,17 @@ def navigation(names: list[str]) -> list[dict[str, str | list[str]]]:
 
 
 def with_reference(text: str) -> str:
-    """`text` with each marker replaced by a directive for every public name of its module."""
+    """`text` with each marker replaced by a directive for the object that it names, or a module's public names."""
 
     def directives(marker: re.Match[str]) -> str:
-        module = importlib.import_module(marker[1])
+        module = pkgutil.resolve_name(marker[1])
+        if not inspect.ismodule(module):
+            return f"::: {marker[1]}"
         homes = {name: getattr(value, "__module__", None) for name, value in vars(module).items() if name[0] != "_"}
         names = getattr(module, "__all__", [name for name, home in homes.items() if home == module.__name__])
-        # By its own module, because `jaxloss.lm.cross_entropy` would name a file as well as a function.
-        return "\n\n".join(f"::: {homes[name]}.{name}" for name in names)
+        # By its own module, because `jaxloss.lm.cross_entropy` would name a file as well as a function. A type alias
+        # has another package's module, and nothing to describe.
+        return "\n\n".join(f"::: {homes[name]}.{name}" for name in names if str(homes[name]).startswith("jaxloss."))
 
     return _REFERENCE.sub(directives, text)
 
