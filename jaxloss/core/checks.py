@@ -26,7 +26,9 @@ def _from_host(name: str, value: Any) -> jax.Array:
     try:
         array = jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
-        raise TypeError(f"{name} is a {type(value).__name__}, but must be an array of numbers: {error}") from None
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, but must be an array of numbers: {error!s:.200}"
+        ) from None
     narrowed = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.dtype != array.dtype
     if narrowed and not np.array_equal(value, value.astype(array.dtype)):
         raise ValueError(f"{name} holds values from {value.min()} to {value.max()}, which do not fit {array.dtype}.")

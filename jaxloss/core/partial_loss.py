@@ -160,6 +160,9 @@ class PartialLoss:
     def __neg__(self) -> Self:
         return self * -1
 
+    def __float__(self) -> NoReturn:
+        raise TypeError("A PartialLoss is not a number yet: call its compute().")
+
     def __add__(self, other: object) -> NoReturn:
         raise TypeError(
             "A PartialLoss cannot be added. Join two pieces of one loss with a.merge(b). For several terms, return a "

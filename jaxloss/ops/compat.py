@@ -86,6 +86,8 @@ class Target(NamedTuple):
     """The major part of its compute capability: 9 for Hopper."""
     multiprocessors: int = 132
     """Its number of multiprocessors, or else an H100's."""
+    devices: int = 1
+    """How many devices run the program."""
     auto_axes: tuple[int, ...] = ()
     """The sizes of the mesh axes over which XLA splits arrays by itself. Empty if types tell all that is split."""
     has_custom_partitioning: bool = False
@@ -124,6 +126,7 @@ def _target_of(platform: str, context: Any) -> tuple[Target, Any]:
     in_shard_map = not isinstance(axes, mlir.ShardingContext)
     if not in_shard_map and device_mesh.size != axes.num_devices:  # the types do not name the mesh
         device_mesh = jax.sharding.AbstractMesh((axes.num_devices,), ("devices",))
+    target = target._replace(devices=max(device_mesh.size, 1))
     if any(device_mesh.shape[axis] > 1 for axis in device_mesh.auto_axes):
         sizes = (size for axis, size in device_mesh.shape.items() if size > 1 and axis not in device_mesh.manual_axes)
         target = target._replace(auto_axes=tuple(sizes))

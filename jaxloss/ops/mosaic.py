@@ -1,6 +1,7 @@
 """Launching Mosaic GPU kernels, on the GPU or in Pallas's interpreter."""
 
 import dataclasses
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, Self
@@ -14,6 +15,17 @@ from jaxloss.ops.op import ImplementationName
 
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter simulates one GPU for the whole process
 _INTERPRETED_MULTIPROCESSORS = 2  # the interpreter runs blocks in turn, and few of them exercise a kernel's loops
+
+
+def refuse_starved_interpreter(target: compat.Target) -> None:
+    """Interpreting a kernel with several warpgroups takes a thread of the CPU client's, and each device holds one."""
+    if target.platform == "cpu" and 1 < target.devices >= max(
+        os.cpu_count() or 1, len(jax.local_devices(backend="cpu"))
+    ):
+        raise ValueError(
+            f"implementation is 'interpret', which could hang on all {target.devices} CPU devices at once. Leave one "
+            "out of the mesh, or raise jax_num_cpu_devices."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

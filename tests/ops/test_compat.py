@@ -55,16 +55,16 @@ def test_lowering_sees_the_mesh_and_no_varying_axes(kind, manual, auto_axes, cal
     function = jax.shard_map(triple, mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names=manual)
     jax.jit(function if manual else lambda x: triple(x)).lower(place(np.ones(8), mesh, P("data")))
     target, type_ = SEEN.pop()
-    assert target == compat.Target("cpu", auto_axes=auto_axes, has_custom_partitioning=calls_back)
+    assert target == compat.Target("cpu", devices=8, auto_axes=auto_axes, has_custom_partitioning=calls_back)
     assert not type_.manual_axis_type.varying
 
 
 def test_lowering_knows_an_export_and_a_tpu():
     x = place(np.ones(8), make_mesh(data=8), P("data"))
     jax.export.export(jax.jit(lambda x: triple(x)), platforms=["cuda"])(x)
-    assert SEEN.pop()[0] == compat.Target("cuda", auto_axes=(8,))
+    assert SEEN.pop()[0] == compat.Target("cuda", devices=8, auto_axes=(8,))
     jax.jit(lambda x: triple(x)).trace(x).lower(lowering_platforms=("tpu",))
-    assert SEEN.pop()[0] == compat.Target("other", auto_axes=(8,))
+    assert SEEN.pop()[0] == compat.Target("other", devices=8, auto_axes=(8,))
 
 
 def test_callbacks_are_left_out_of_a_pickle():

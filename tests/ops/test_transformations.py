@@ -51,6 +51,8 @@ def step_of(function):
 
 
 def check_on(mesh, program, function=None, specs=SPECS, gathers=False):
+    if program.dtype == jnp.bfloat16 and mesh.size == 8:  # the head's kernel, whose interpreter needs a free device
+        mesh = make_mesh(mesh.axis_types, (mesh.shape["data"], 1, mesh.shape["model"]))
     args = place(program.inputs(), mesh, specs)
     with jax.set_mesh(mesh):
         compiled = step_of(function or program.loss).lower(*args).compile()
@@ -249,6 +251,14 @@ def test_one_axis_cannot_split_both_tokens_and_vocabulary(name):
     check_on(mesh, program, copies, specs, gathers=True)
     value, grads = step_of(split)(*program.inputs())
     assert jnp.isnan(value) and jnp.isnan(grads["kernel"][:, :23]).all()
+
+
+@needs_head_kernel
+@pytest.mark.skipif(os.cpu_count() > 8 or HAS_HOPPER, reason="there are threads to spare")
+def test_the_interpreter_refuses_to_take_every_thread():
+    program = PROGRAMS["head kernel"]
+    with pytest.raises(ValueError, match="could hang on all 8 CPU devices"):
+        jax.jit(program.loss).lower(*place(program.inputs(), make_mesh(), SPECS))
 
 
 SECOND_PROCESS = """

@@ -33,9 +33,11 @@ from jaxloss.ops.primitive import apply
 
 def _run_kernel(op: "HeadOp", site: Site, inputs: Inputs) -> Results:
     from jaxloss.ops.head.mosaic_gpu import KernelMatmuls  # importing Pallas is slow
-    from jaxloss.ops.mosaic import Mosaic
+    from jaxloss.ops.mosaic import Mosaic, refuse_starved_interpreter
 
     mosaic = Mosaic.on(site.target, op.implementation, newer_gpus=False)
+    if mosaic.interpret:
+        refuse_starved_interpreter(site.target)
     if inputs.head.hidden.size == 0:  # there is nothing to launch
         return chunked.run(op.request, site, inputs)
     return chunked.run(op.request, site, inputs, functools.partial(KernelMatmuls, mosaic))
