@@ -1,5 +1,6 @@
 """Tests and doctests run on eight CPU devices, with implicit dtype and rank promotion forbidden."""
 
+import importlib.util
 import os
 
 import jax
@@ -13,3 +14,5 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+# On a CPU the tests' time goes into compiling small programs. This spares LLVM's share, and leaves XLA's own passes.
+jax.config.update("jax_disable_most_optimizations", importlib.util.find_spec("jax_plugins") is None)

@@ -18,7 +18,7 @@ from benchmarks.shapes import HEADS
 from benchmarks.timing import race, temporary_mib
 
 ON_CPU = jax.default_backend() == "cpu"
-MODEL, TOKENS, DTYPE = ("Pythia-14M", 768, jnp.float32) if ON_CPU else ("Qwen3-0.6B", 8192, jnp.bfloat16)
+MODEL, TOKENS, DTYPE = ("Pythia-14M", 2048, jnp.float32) if ON_CPU else ("Qwen3-0.6B", 8192, jnp.bfloat16)
 WIDTH, VOCAB = HEADS[MODEL]
 HAS_LIGER = jax.default_backend() == "gpu" and importlib.util.find_spec("liger_kernel") is not None
 SETTING = {"model": MODEL, "tokens": TOKENS, "dtype": jnp.dtype(DTYPE).name}

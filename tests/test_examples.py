@@ -14,7 +14,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from compiling import without_optimizations
 
 import jaxloss
 
@@ -61,7 +60,7 @@ def run_here(example, monkeypatch, capsys, tmp_path):
     def run_main(script, options):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [script, *options.split()])
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), without_optimizations():
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             example(script).main()
         return capsys.readouterr().out
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from compiling import without_optimizations
 from jax.sharding import PartitionSpec as P
 from support import assert_close, in_float64, make_mesh, sharded
 
@@ -98,7 +97,6 @@ def rollouts():
     return BATCH | stored | {"advantages": normal(8, ROWS)}
 
 
-@without_optimizations()
 def check(loss_fn, textbook, batch, *args, params=PARAMS, aux_specs=None, peer=None):
     """Compares two devices × two micro-batches with `textbook`. With `aux_specs`, returns the aux of both."""
     has_aux = aux_specs is not None

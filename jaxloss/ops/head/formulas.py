@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxloss.ops.head.contract import Options, Request, Statistics
 
-_NEGLIGIBLE = -1e4  # an exponent whose odds are 0, but which is finite so that they may be multiplied by it
+NEGLIGIBLE = -1e4  # an exponent whose odds are 0, but which is finite so that they may be multiplied by it
 
 
 class ClassAxis:
@@ -30,6 +30,10 @@ class ClassAxis:
 
     def exp(self, exponent: jax.Array) -> jax.Array:
         return jnp.exp(exponent)
+
+    def finite_log(self, odds: jax.Array, exponent: jax.Array) -> jax.Array:
+        """`exponent`, but finite where its `odds` are 0."""
+        return jnp.log(odds + jnp.finfo(odds.dtype).tiny)  # to read the exponent, a CPU would keep a second buffer
 
     def tanh(self, x: jax.Array) -> jax.Array:
         return jnp.tanh(x)
@@ -64,7 +68,7 @@ def odds_and_sums(
     odds = classes.exp(exponent)
     sums = Sums(odds.sum(-1))
     if request.entropy:
-        sums = sums._replace(weighted_exponents=(odds * jnp.maximum(exponent, _NEGLIGIBLE)).sum(-1) * classes.nats)
+        sums = sums._replace(weighted_exponents=(odds * classes.finite_log(odds, exponent)).sum(-1) * classes.nats)
     if options.label_smoothing is not None:
         sums = sums._replace(exponents=jnp.where(raw == -jnp.inf, 0.0, exponent).sum(-1) * classes.nats)
     return odds if cap_slope is None else odds * cap_slope, sums
@@ -122,7 +126,7 @@ def logit_gradients(
     scores, cap_slope = scores_of(raw, options, classes)
     exponent, gain = classes.exponent(scores, shift), classes.per_token(terms.gain)
     if terms.tilt is not None:
-        gain += classes.per_token(terms.tilt * classes.nats) * jnp.maximum(exponent, _NEGLIGIBLE)
+        gain += classes.per_token(terms.tilt * classes.nats) * jnp.maximum(exponent, NEGLIGIBLE)
     gradients = classes.exp(exponent) * gain
     if terms.floor is not None:
         gradients += jnp.where(raw == -jnp.inf, 0.0, classes.per_token(terms.floor))

@@ -216,6 +216,9 @@ class _TileLogits(formulas.ClassAxis):
     def exp(self, exponent: jax.Array) -> jax.Array:
         return jnp.exp2(exponent)
 
+    def finite_log(self, odds: jax.Array, exponent: jax.Array) -> jax.Array:
+        return jnp.maximum(exponent, formulas.NEGLIGIBLE)
+
     def tanh(self, x: jax.Array) -> jax.Array:
         # The hardware's tanh is good to 2⁻¹¹, which a cap of 30 would turn into 0.015 nats.
         square = x * x
