@@ -56,7 +56,7 @@ class Mosaic:
         """
         if not self.interpret:
             return function(inputs, self)
-        x64 = jax.enable_x64.value
+        x64 = any(leaf.dtype.itemsize == 8 for leaf in jax.tree.leaves(inputs))
         jitted = jax.jit(lambda inputs: function(inputs, self))
 
         def on_host(inputs: Any) -> Any:
