@@ -11,27 +11,20 @@ from jaxloss.ops.head.softmax import Outcome
 
 
 def forward(student: Matmuls, teacher: Matmuls, chunk: Inputs, count: jax.Array) -> Outcome:
-    beta, vocabulary, dtype = student.request.beta, student.vocabulary, student.sums
-    log_q, cap_slope = _log_probs(student, chunk.head.hidden, count)
-    log_p = _log_probs(teacher, chunk.teacher.hidden, count)[0].astype(dtype)
-    p, q = jnp.exp(log_p), jnp.exp(log_q)
-
-    def ratio(log_a: jax.Array, log_b: jax.Array) -> jax.Array:
-        return jnp.where(log_a == -jnp.inf, 0, log_a - log_b)
-
-    def expected(probabilities: jax.Array, values: jax.Array) -> jax.Array:
-        return vocabulary.sum((probabilities * values).sum(-1))
+    beta, dtype = student.request.beta, student.sums
+    q = _Softmax(student, chunk.head.hidden, count, dtype)
+    p = _Softmax(teacher, chunk.teacher.hidden, count, dtype)
 
     if beta == 0:
-        losses, d_scores = expected(p, ratio(log_p, log_q)), q - p
+        losses, d_scores = p.divergence_from(q), q.probs - p.probs
     elif beta == 1:
-        losses = expected(q, excess := ratio(log_q, log_p))
-        d_scores = q * (excess - losses[:, None])
+        losses = q.divergence_from(p)
+        d_scores = q.probs * (_log_ratio(q.log_probs, p.log_probs) - losses[:, None])
     else:
-        log_m = jnp.log(jnp.maximum(beta * p + (1 - beta) * q, jnp.finfo(dtype).tiny))
-        student_part = expected(q, excess := ratio(log_q, log_m))
-        losses = beta * expected(p, ratio(log_p, log_m)) + (1 - beta) * student_part
-        d_scores = (1 - beta) * q * (excess - student_part[:, None])
+        log_m = jnp.log(jnp.maximum(beta * p.probs + (1 - beta) * q.probs, jnp.finfo(dtype).tiny))
+        student_part = q.sum(q.probs * (excess := _log_ratio(q.log_probs, log_m)))
+        losses = beta * p.sum(p.probs * _log_ratio(p.log_probs, log_m)) + (1 - beta) * student_part
+        d_scores = (1 - beta) * q.probs * (excess - student_part[:, None])
 
     # A divergence is infinite, and has no gradient, if it needs a class that only one of the two lacks.
     counted, weights = chunk.weights != 0, chunk.weights * nan_unless(jnp.isfinite(losses), dtype)
@@ -40,13 +33,30 @@ def forward(student: Matmuls, teacher: Matmuls, chunk: Inputs, count: jax.Array)
         return outcome
     if student.options.temperature is not None:
         weights /= student.options.temperature
-    d_logits = weights[:, None] * (d_scores if cap_slope is None else d_scores * cap_slope)
+    d_logits = weights[:, None] * (d_scores if q.cap_slope is None else d_scores * q.cap_slope)
     return outcome._replace(d_logits=formulas.only_where(counted, d_logits).astype(student.backward))
 
 
-def _log_probs(matmuls: Matmuls, hidden: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """The log-softmax, and the soft cap's derivative."""
-    raw, vocabulary = matmuls.logits(hidden, count).raw, matmuls.vocabulary
-    scores, cap_slope = formulas.scores_of(raw, matmuls.options)
-    exponent = scores - formulas.scores_of(vocabulary.max(raw.max(-1)), matmuls.options)[0][:, None]
-    return exponent - jnp.log(vocabulary.sum(jnp.exp(exponent).sum(-1)))[:, None], cap_slope
+class _Softmax:
+    """One model's distributions for a chunk. XLA keeps only the raw logits, and works out the rest in each pass."""
+
+    def __init__(self, matmuls: Matmuls, hidden: jax.Array, count: jax.Array, dtype: jnp.dtype) -> None:
+        raw, self.vocabulary = matmuls.logits(hidden, count).raw, matmuls.vocabulary
+        scores, self.cap_slope = formulas.scores_of(raw, matmuls.options)
+        top = formulas.scores_of(self.vocabulary.max(raw.max(-1)), matmuls.options)[0]
+        self.exponents = (scores - top[:, None]).astype(dtype)
+        self.total = self.sum(jnp.exp(self.exponents))
+        self.log_probs = self.exponents - jnp.log(self.total)[:, None]
+        self.probs = jnp.exp(self.log_probs)
+
+    def sum(self, values: jax.Array) -> jax.Array:
+        return self.vocabulary.sum(values.sum(-1))
+
+    def divergence_from(self, other: "_Softmax") -> jax.Array:
+        """KL(self‖other). Its sum does not wait for the two totals, so one pass finds all three."""
+        weighted = self.sum(jnp.exp(self.exponents) * _log_ratio(self.exponents, other.exponents))
+        return weighted / self.total + jnp.log(other.total / self.total)
+
+
+def _log_ratio(log_a: jax.Array, log_b: jax.Array) -> jax.Array:
+    return jnp.where(log_a == -jnp.inf, 0, log_a - log_b)

@@ -27,7 +27,6 @@ class Tile(NamedTuple):
     """A warpgroup's ``[HALF, COLUMNS]`` of the product, in float32 registers."""
 
     values: jax.Array
-    split: jax.Array
     row: jax.Array
     column_tile: jax.Array
     store: Callable[..., None]
@@ -50,14 +49,14 @@ def matmul(
     dtype: DTypeLike,
     *,
     transposed: bool = False,
-    splits: int = 1,
+    splits: Any = 1,
 ) -> Any:
     """`outputs`, after ``epilogue(tile, extra_refs, output_refs)`` for each tile of ``a @ b``, or of ``a @ b.T``.
 
     Args:
       extent: how many rows of ``a``, and how much of the contraction, to cover. Both may be traced.
       dtype: of what `Tile.store` writes.
-      splits: into how many parts to cut the contraction. Each has tiles of its own.
+      splits: into how many parts to cut the contraction, which may be traced. Their rows of tiles follow one another.
     """
 
     def launch(arrays: Any, mosaic: Mosaic) -> Any:
@@ -65,9 +64,7 @@ def matmul(
         tree = jax.tree.structure((extras, outputs))
 
         def body(a: Any, b: Any, extent: Any, *refs: Any) -> None:
-            _multiply(
-                lambda tile: epilogue(tile, *jax.tree.unflatten(tree, refs)), a, b, extent, dtype, transposed, splits
-            )
+            _multiply(lambda tile: epilogue(tile, *jax.tree.unflatten(tree, refs)), a, b, extent, dtype, transposed)
 
         options = {"out_type": (), "num_threads": 3, "thread_name": "warpgroup"}
         kernel = mosaic.kernel(body, epilogue.__name__, mosaic.multiprocessors, approx_math=True, **options)
@@ -78,11 +75,11 @@ def matmul(
         with jax.enable_x64(False):  # Python integers must become int32, like the indices that they meet
             return pl.run_state(update)(outputs)
 
-    return mosaic.run(launch, ((*operands, jnp.array(extent, jnp.int32), extras), outputs))
+    return mosaic.run(launch, ((*operands, jnp.array([*extent, splits], jnp.int32), extras), outputs))
 
 
-def _multiply(epilogue: Callable, a: Any, b: Any, extent: Any, dtype: DTypeLike, transposed: bool, splits: int) -> None:
-    row_tiles, steps = pl.cdiv(extent[0], ROWS), pl.cdiv(jnp.maximum(extent[1], 1), DEPTH)
+def _multiply(epilogue: Callable, a: Any, b: Any, extent: Any, dtype: DTypeLike, transposed: bool) -> None:
+    row_tiles, steps, splits = pl.cdiv(extent[0], ROWS), pl.cdiv(jnp.maximum(extent[1], 1), DEPTH), extent[2]
     column_tiles, group = pl.cdiv(b.shape[0 if transposed else 1], COLUMNS), lax.axis_index("warpgroup")
     piece = pieces(dtype)[0].stop
 
@@ -120,7 +117,7 @@ def _multiply(epilogue: Callable, a: Any, b: Any, extent: Any, dtype: DTypeLike,
             band, index = _divide(index, _BAND * column_tiles)
             column_tile, offset = _divide(index, jnp.minimum(_BAND, row_tiles - band * _BAND))
             row_tile = band * _BAND + offset
-            row = row_tile * ROWS + group * HALF
+            row = (split * row_tiles + row_tile) * ROWS + group * HALF
             first, last = (_divide(steps * s, splits)[0] for s in (split, split + 1))
 
             def store(ref: Any, values_at: Callable[[slice], jax.Array], add: Any = None) -> None:
@@ -142,7 +139,7 @@ def _multiply(epilogue: Callable, a: Any, b: Any, extent: Any, dtype: DTypeLike,
                     return acc[...]
 
                 values = pl.run_scoped(accumulate, plgpu.ACC((HALF, COLUMNS), jnp.float32))
-                epilogue(Tile(values, split, row, column_tile, store))
+                epilogue(Tile(values, row, column_tile, store))
 
             pipeline(step, around, row_tile, column_tile, first, last - first)(a, b, allocations=buffers)
 

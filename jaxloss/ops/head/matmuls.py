@@ -77,8 +77,10 @@ class Matmuls:
             # Every chunk reads the kernel and rewrites its gradient, while the last one is half wasted on average: the
             # square root balances the two. A 24th keeps the chunk's buffers below a tenth of the full logits'.
             limit = max(min(max(6 * math.isqrt(tokens), tokens // 24) if known else 512, 2**28 // vocab_size), 256)
-        elif self.request.loss == "divergence":  # a token has two rows of logits, and more passes hide more traffic
-            limit = ACCELERATOR_CHUNK // 8
+        elif self.request.loss == "divergence":
+            # A logit takes 10 bytes here, so this gives a chunk about the room of the kernel's gradient. The wider the
+            # kernel, the more of the time goes into rewriting that, until the matmul hides it at 1,024 rows.
+            limit = min(max(3 * self.shape[0] // 8, 384), 1024)
         else:  # a TPU may have only 16 GiB
             limit = max(min(ACCELERATOR_CHUNK, 2 ** (30 if self.on_gpu else 29) // vocab_size), 512)
         return min(equal_chunks(tokens, limit, 16 if self.on_cpu else 128), tokens) if known else limit

@@ -16,7 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss.ops.head import formulas
 from jaxloss.ops.head.contract import Options
 from jaxloss.ops.head.formulas import Coefficients, Sums
-from jaxloss.ops.head.hopper_matmul import COLUMNS, DEPTH, HALF, ROWS, Tile, matmul, pieces
+from jaxloss.ops.head.hopper_matmul import COLUMNS, HALF, ROWS, Tile, matmul, pieces
+from jaxloss.ops.head.hopper_splits import split_matmul
 from jaxloss.ops.head.matmuls import (
     ACCELERATOR_CHUNK,
     HEADROOM,
@@ -31,7 +32,6 @@ from jaxloss.ops.mosaic import Mosaic
 
 _LOG2_E = math.log2(math.e)
 _WGMMA = plgpu.Layout.WGMMA
-_ENOUGH_TILES = 1024  # about eight for each multiprocessor
 
 
 class KernelMatmuls(Matmuls):
@@ -63,18 +63,10 @@ class KernelMatmuls(Matmuls):
 
     def hidden_gradient(self, d_logits: jax.Array, count: jax.Array) -> jax.Array:
         def head_hidden_gradient(tile: Tile, _: Any, out: Any) -> None:
-            tile.store(out.at[tile.split], lambda columns: tile.values[:, columns])
+            tile.store(out, lambda columns: tile.values[:, columns])
 
-        # The result has few tiles, so the contraction is split until every multiprocessor has several.
-        (width, classes), rows = self.kernel.shape, len(d_logits)
-        tiles = rows // ROWS * pl.cdiv(width, COLUMNS)
-        splits = min(pl.cdiv(_ENOUGH_TILES, tiles), 16, classes // DEPTH)
-        parts, extent = lax.empty((splits, rows, width), jnp.float32), (_at_least_one(count), classes)
-        operands = d_logits, self.kernel
-        parts = matmul(
-            self.mosaic, head_hidden_gradient, operands, extent, (), parts, jnp.float32, transposed=True, splits=splits
-        )
-        return parts.sum(0)[:, : self.shape[0]]
+        product = split_matmul(self.mosaic, head_hidden_gradient, d_logits, self.kernel, _at_least_one(count))
+        return product[:, : self.shape[0]]
 
     def zero_kernel_gradient(self) -> jax.Array:
         return lax.empty(self.kernel.shape, jnp.float32)  # the first chunk overwrites it
@@ -91,9 +83,8 @@ class KernelMatmuls(Matmuls):
         # Rows beyond the count hold garbage, which only the kernel leaves out. Two bfloat16 rows carry the scale.
         high = lax.reduce_precision(scale, 8, 7)
         rows = _pad_to(jnp.stack([high, scale - high]).astype(self.backward), 0, ROWS)
-        return self._over_tokens(rows, d_logits, count, lax.empty((ROWS, d_logits.shape[1]), jnp.float32), None)[
-            :2
-        ].sum(0)
+        out = lax.empty((ROWS, d_logits.shape[1]), jnp.float32)
+        return self._over_tokens(rows, d_logits, count, out, None)[:2].sum(0)
 
     def _over_tokens(
         self, rows: jax.Array, d_logits: jax.Array, count: jax.Array, out: jax.Array, add: Any

@@ -61,7 +61,8 @@ def _earlier(flags: jax.Array) -> jax.Array:
     """How many `flags` precede each along the last axis. As bits of words, they need no cumulative sum at full size."""
     words = _in_words(flags)
     bit = np.expand_dims(1 << np.arange(words.shape[-1], dtype=np.uint32), tuple(range(flags.ndim)))
-    word = jnp.where(words, bit, 0).sum(-1, keepdims=True, dtype=jnp.uint32)
+    stored = np.min_scalar_type(bit.max())  # the words reach memory between two passes
+    word = jnp.where(words, bit.astype(stored), 0).sum(-1, keepdims=True, dtype=stored).astype(jnp.uint32)
     ones = lax.population_count(word)
     earlier = jnp.cumsum(ones, axis=-2, dtype=jnp.uint32) - ones + lax.population_count(word & (bit - 1))
     return lax.collapse(earlier, flags.ndim - 1)[..., : flags.shape[-1]].astype(jnp.int32)

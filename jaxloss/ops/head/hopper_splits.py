@@ -1,0 +1,41 @@
+"""A matmul whose result has too few tiles to fill the GPU, so that its contraction is cut into parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxloss.ops.head.hopper_matmul import COLUMNS, DEPTH, ROWS, Tile, matmul
+from jaxloss.ops.mosaic import Mosaic
+
+_MOST_SPLITS, _ENOUGH_WAVES = 16, 8  # a wave is one tile on each multiprocessor
+_STEPS_PER_PART = 15  # writing a tile and reading it back moves 256 KiB, which on an H100 is worth this many steps
+
+
+def split_matmul(mosaic: Mosaic, epilogue: Callable[[Tile, Any, Any], None], a: Any, b: Any, count: Any) -> jax.Array:
+    """The first `count` rows of ``a @ b.T`` in float32. The `epilogue` stores a tile as it is.
+
+    Fewer rows leave room for more parts, so the number is chosen at run time, and the room can be small.
+    """
+    (rows, depth), width = a.shape, len(b)
+    row_tiles, column_tiles, steps = rows // ROWS, pl.cdiv(width, COLUMNS), depth // DEPTH
+    most = min(pl.cdiv(_ENOUGH_WAVES * mosaic.multiprocessors, row_tiles * column_tiles), _MOST_SPLITS, steps)
+    choices = np.arange(1, most + 1, dtype=np.int32)
+
+    def cost(row_tiles: Any) -> Any:
+        waves = -(-choices * row_tiles * column_tiles // mosaic.multiprocessors)
+        return waves * (steps // choices + _STEPS_PER_PART)
+
+    room = max(int(choices[cost(row_tiles).argmin()]) * row_tiles, 2 * mosaic.multiprocessors // column_tiles)
+    used = pl.cdiv(count, jnp.int32(ROWS))
+    splits = 1 + lax.argmin(jnp.where(choices * used <= room, cost(used), np.iinfo(np.int32).max), 0, jnp.int32)
+
+    parts = lax.empty((room * ROWS, width), jnp.float32)
+    parts = matmul(mosaic, epilogue, (a, b), (count, depth), (), parts, jnp.float32, transposed=True, splits=splits)
+    split, tile = np.indices((most, row_tiles), np.int32)
+    places = jnp.where((split < splits) & (tile < used), split * used + tile, room)
+    return parts.reshape(room, ROWS, width).at[places].get(mode="fill", fill_value=0).sum(0).reshape(rows, width)
