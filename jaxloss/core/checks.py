@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument, what it was and what is wanted."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -46,6 +47,23 @@ def check_rank(name: str, array: jax.Array, minimum: int, layout: str) -> None:
         raise ValueError(f"{name} has shape {array.shape}, but must have shape {layout}.")
 
 
+def check_option(name: str, value: Any, options: tuple[str | None, ...]) -> None:
+    if not isinstance(value, str | None) or value not in options:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, options))}.")
+
+
+def check_values(name: str, array: Any, is_valid: Callable[[Any], Any], wanted: str) -> None:
+    """Refuse an `array` that can be read now and has an invalid entry. A traced one is left to `nan_unless`."""
+    known = concrete(array) if isinstance(array, jax.Array) else np.asarray(array)
+    if known is not None and (bad := known[~is_valid(known)]).size:
+        raise ValueError(f"{name} holds {bad[0]}, but must be {wanted}.")
+
+
+def is_amount(x: Any) -> Any:
+    """Whether each entry is finite and non-negative, as weights and counts are."""
+    return (x >= 0) & (jnp if isinstance(x, jax.Array) else np).isfinite(x)
+
+
 def as_int(name: str, value: Any, *, minimum: int | None = None) -> int:
     """`value` as a Python integer that is known when tracing."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -66,10 +84,8 @@ def as_weights(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     """A boolean mask or non-negative weights, one per token. `sanitize_weights` deals with traced ones."""
     weights = as_array(name, value)
     check_shape(name, weights, shape, "one entry per token")
-    if weights.dtype != bool and (known := concrete(weights)) is not None:
-        bad = known[~((known >= 0) & (known < np.inf))]
-        if bad.size:
-            raise ValueError(f"{name} holds {bad[0]}, but weights must be finite and non-negative.")
+    if weights.dtype != bool:
+        check_values(name, weights, is_amount, "finite and non-negative")
     return weights
 
 
@@ -78,7 +94,7 @@ def sanitize_weights(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
     if weights.dtype == bool:
         return weights
     weights = jax.lax.stop_gradient(weights).astype(dtype)
-    return weights * nan_unless((weights >= 0) & (weights < jnp.inf), dtype)
+    return weights * nan_unless(is_amount(weights), dtype)
 
 
 def concrete(array: jax.Array) -> np.ndarray | None:

@@ -9,7 +9,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxloss.core.checks import accumulation_dtype, as_array, as_scalar, check_shape, concrete, nan_unless
+from jaxloss.core.checks import (
+    accumulation_dtype,
+    as_array,
+    as_scalar,
+    check_shape,
+    check_values,
+    is_amount,
+    nan_unless,
+)
 
 
 def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: ArrayLike) -> jax.Array:
@@ -37,9 +45,7 @@ def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: Array
         check_shape("expert_counts", counts, bias.shape, "one count per entry of bias")
     rate = float(rate) if isinstance(rate, numbers.Real) else as_scalar("rate", rate)
     for name, value in (("expert_counts", counts), ("rate", rate)):
-        known = concrete(value) if isinstance(value, jax.Array) else np.asarray(value)
-        if known is not None and (bad := known[~((known >= 0) & (known < np.inf))]).size:
-            raise ValueError(f"{name} holds {bad[0]}, but must be finite and non-negative.")
+        check_values(name, value, is_amount, "finite and non-negative")
     if on_host and counts.max(initial=0) > np.iinfo(np.int32).max:
         return _step(bias, _direction(counts), rate)
     return _update_expert_bias(bias, counts, rate)
@@ -52,10 +58,12 @@ def _update_expert_bias(bias: jax.Array, counts: jax.Array, rate: jax.Array) -> 
         counts = counts.astype(accumulation_dtype(counts.dtype))
         # Differences from one of the counts keep equal counts equal to their mean, whatever the rounding.
         excess = counts - counts.min(-1, keepdims=True)
-        direction = jnp.sign(excess.mean(-1, keepdims=True) - excess)
+        # A mean would be rounded, and a difference from it may be fused with its division.
+        scaled, total = excess * counts.shape[-1], excess.sum(-1, keepdims=True)
+        direction = (scaled < total).astype(jnp.int8) - (scaled > total).astype(jnp.int8)
     else:
         direction = _direction(counts.astype(int) if counts.dtype.itemsize < 4 else counts)
-    valid = (counts >= 0).all(-1, keepdims=True) & (rate >= 0)
+    valid = is_amount(counts).all(-1, keepdims=True) & is_amount(rate)
     dtype = accumulation_dtype(bias.dtype)
     return _step(bias, direction.astype(dtype) * nan_unless(valid, dtype), rate)
 

@@ -17,6 +17,13 @@ def test_each_layer_moves_towards_its_own_mean(dtype):
     assert_close(jax.jit(update_expert_bias)(bias, counts, rate=0.25), expected)
 
 
+@pytest.mark.parametrize("experts", [3, 7, 60, 160])
+def test_a_float_count_at_the_mean_stays(experts):
+    offsets = np.zeros((100, experts), np.float32)
+    offsets[:, 0], offsets[:, 1] = np.arange(100), -np.arange(100)
+    np.testing.assert_array_equal(update_expert_bias(np.zeros_like(offsets), 100 + offsets, rate=1), -np.sign(offsets))
+
+
 @pytest.mark.parametrize("base", [2**31 - 3, 2**45])
 def test_large_counts_are_compared_exactly(base):
     np.testing.assert_array_equal(update_expert_bias(np.zeros(3), base + np.arange(3), rate=1), [1, 0, -1])
@@ -44,7 +51,8 @@ def test_repeated_updates_balance_a_skewed_router():
 
 def test_bad_traced_values_give_nan():
     update = jax.jit(update_expert_bias)
-    for counts, rate in ([-1, 5], 0.1), ([1, 5], -0.1):  # a traced count that overflowed reads -1
+    for counts, rate in ([-1, 5], 0.1), ([1, 5], -0.1), ([1, 5], np.inf), ([1, np.inf], 0.1):
+        # a traced count that overflowed reads -1
         assert np.isnan(update(np.zeros(2), np.array(counts), rate=rate)).all()
 
 
