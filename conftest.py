@@ -1,5 +1,6 @@
 """Tests and doctests run on eight CPU devices, with implicit dtype and rank promotion forbidden."""
 
+import gc
 import importlib.util
 import os
 
@@ -14,5 +15,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
-# On a CPU the tests' time goes into compiling small programs. This spares LLVM's share, and leaves XLA's own passes.
+
+# On a CPU the tests' time goes into compiling small programs. These settings change how machine code is made from them.
 jax.config.update("jax_disable_most_optimizations", importlib.util.find_spec("jax_plugins") is None)
+if jax.__version_info__ < (0, 11):  # later versions have only the slower generator, which .ci/release runs here too
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+gc.set_threshold(50_000)  # tracing makes many objects that live on in JAX's caches

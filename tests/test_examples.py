@@ -38,7 +38,7 @@ def run(script, *args, devices=1, cwd=None):
 
 
 def logged(name, output):
-    values = np.array(re.findall(rf"step +\d+ .*\b{name} ([\d.]+)", output), float)
+    values = np.array(re.findall(rf"step +\d+ .*\b{name} (-?[\d.]+)", output), float)
     assert values.size, output
     return values
 

@@ -74,10 +74,17 @@ def test_values_and_gradients_match_float64(backend, shape, k, dtype, score):
     check(backend, normal(*shape, dtype=dtype), coin(*shape[:-1]), k, score)
 
 
-def test_float64_keeps_its_precision(backend):
-    with jax.enable_x64():
-        logits = 1 + 1e-12 * normal(1, 40, 40, dtype=np.float64)  # float32 would see only ties
-        check(backend, logits, coin(1, 40), 3, "sqrtsoftplus", tolerance=1e-13)
+@pytest.fixture
+def x64_in_every_thread():
+    """The interpreter's callbacks may run in threads that ``jax.enable_x64`` does not reach."""
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+def test_float64_keeps_its_precision(backend, x64_in_every_thread):
+    logits = 1 + 1e-12 * normal(1, 40, 40, dtype=np.float64)  # float32 would see only ties
+    check(backend, logits, coin(1, 40), 3, "sqrtsoftplus", tolerance=1e-13)
 
 
 @pytest.mark.parametrize(("experts", "k", "dtype"), [(6, 3, np.float32), (72, 7, np.float32), (72, 7, jnp.bfloat16)])
