@@ -1,5 +1,6 @@
 """Means over tokens, over sequences, and of terms that are the same in every piece."""
 
+import functools
 import numbers
 from typing import Any, Self
 
@@ -78,15 +79,16 @@ def masked_mean(values: ArrayLike, mask: ArrayLike | None = None) -> PartialLoss
     >>> print(masked_mean([1.0, 3.0, float("nan")], [True, True, False]).compute())
     2.0
     """
-    return _masked_mean(*as_values_and_weights(values, mask))
+    return weighted_total(Mean, *as_values_and_weights(values, mask))
 
 
-@jax.jit
-def _masked_mean(values: jax.Array, weights: jax.Array | None) -> Mean:
+@functools.partial(jax.jit, static_argnums=0)
+def weighted_total(kind: type[PartialLoss], values: jax.Array, weights: jax.Array | None) -> PartialLoss:
+    """A term of a `kind` whose totals are ``total`` and ``weight``."""
     if weights is None:
-        return Mean.of(total=values.sum(dtype=accumulation_dtype(values.dtype)), weight=values.size)
+        return kind.of(total=values.sum(dtype=accumulation_dtype(values.dtype)), weight=values.size)
     weighted, weights = weigh(values, weights)
-    return Mean.of(total=weighted.sum(), weight=total_weight(weights))
+    return kind.of(total=weighted.sum(), weight=total_weight(weights))
 
 
 def regularizer(value: ArrayLike) -> PartialLoss:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AbstractMesh
 
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
 Axes: TypeAlias = tuple[Hashable, ...]
@@ -19,6 +20,17 @@ Tree = TypeVar("Tree")
 def manual_axes() -> Axes:
     """The axes of the enclosing ``shard_map`` or ``pmap``."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def mesh_of(*types: Any) -> AbstractMesh:
+    """The mesh in these types, or else the one in scope, which may be empty."""
+    meshes = (type_.sharding.mesh for type_ in types)
+    return next((found for found in meshes if not found.empty), jax.sharding.get_abstract_mesh())
+
+
+def has_auto_axes(device_mesh: AbstractMesh) -> bool:
+    """Whether XLA may split arrays in ways that their types do not show."""
+    return any(device_mesh.shape[axis] > 1 for axis in device_mesh.auto_axes)
 
 
 def varying_axes(tree: Any) -> Axes:
@@ -47,6 +59,10 @@ def without(axes: Iterable[Hashable], removed: Axes) -> Axes:
 
 def among(axes: Iterable[Hashable], kept: Axes) -> Axes:
     return tuple(axis for axis in axes if axis in kept)
+
+
+def union(*groups: Iterable[Hashable]) -> Axes:
+    return tuple(dict.fromkeys(axis for axes in groups for axis in axes))
 
 
 def named_axes(axis_name: AxisName, argument: str = "axis_name") -> Axes:
@@ -96,7 +112,7 @@ def vary_alike(tree: Tree, axes: Axes = ()) -> Tree:
 
     Put before a custom derivative, it has autodiff sum each gradient over the axes that its input lacked.
     """
-    return vary(tree, tuple(dict.fromkeys(varying_axes(tree) + axes)))
+    return vary(tree, union(varying_axes(tree), axes))
 
 
 def psum(tree: Tree, axes: Axes) -> Tree:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxloss.core.checks import accumulation_dtype, nan_unless, sanitize_weights
-from jaxloss.core.means import as_values_and_weights, total_weight, weigh
+from jaxloss.core.means import as_values_and_weights, total_weight, weighted_total
 from jaxloss.core.partial_loss import PartialLoss
 from jaxloss.core.tally import Peak, Tally
 
@@ -57,13 +57,7 @@ def masked_sum(values: ArrayLike, mask: ArrayLike | None = None) -> PartialLoss:
     >>> print(masked_sum([1.0, 3.0, 5.0], [True, True, False]).merge(masked_sum([2.0], [True])).compute())
     6.0
     """
-    return _masked_sum(*as_values_and_weights(values, mask))
-
-
-@jax.jit
-def _masked_sum(values: jax.Array, weights: jax.Array | None) -> Sum:
-    weighted, weights = weigh(values, jnp.ones_like(values, bool) if weights is None else weights)
-    return Sum.of(total=weighted.sum(), weight=total_weight(weights))
+    return weighted_total(Sum, *as_values_and_weights(values, mask))
 
 
 def masked_max(values: ArrayLike, mask: ArrayLike | None = None) -> PartialLoss:

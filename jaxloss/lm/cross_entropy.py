@@ -80,9 +80,9 @@ def _cross_entropy(
 
 def _loss_and_gradient(classes: Classes, metrics: bool, logits: jax.Array, *others: Any) -> tuple[Any, ...]:
     """The loss and the metrics' statistics, as parts of a sum over the vocabulary's shards; and the gradient."""
-    device_mesh = partition.mesh_of(jax.typeof(logits))
+    device_mesh = mesh.mesh_of(jax.typeof(logits))
     # XLA aborts on some gathers inside a partly manual shard_map.
-    indexable = not (device_mesh.manual_axes and partition.has_auto_axes(device_mesh))
+    indexable = not (device_mesh.manual_axes and mesh.has_auto_axes(device_mesh))
 
     def local(split: partition.Split, logits: jax.Array, labels: jax.Array, scale: jax.Array, options: Options) -> Any:
         vocabulary = Vocabulary(logits.shape[-1], split["vocab"], indexable)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_array, as_int, check_rank, nan_unless
+from jaxloss.core.checks import as_array, as_int, check_option, check_rank, nan_unless
 from jaxloss.core.means import Mean, as_values_and_weights, divide, total_weight, weigh
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss
@@ -103,8 +103,7 @@ def sequence_mean(
     """
     values, weights = as_values_and_weights(values, mask)
     segments = as_segments(segment_ids, padding_id, values.shape)
-    if not isinstance(within, str) or within not in ("mean", "sum"):
-        raise ValueError(f'within is {within!r}, but must be "mean" or "sum".')
+    check_option("within", within, ("mean", "sum"))
     axes = mesh.named_axes(sequence_axis_name, "sequence_axis_name")
     if segments is None:
         return _mean_of_rows(values, weights, within, axes).replicated_over(axes)

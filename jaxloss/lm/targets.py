@@ -17,6 +17,7 @@ from jaxloss.core.checks import (
     as_weights,
     check_shape,
     concrete,
+    is_amount,
     nan_unless,
     sanitize_weights,
 )
@@ -27,7 +28,7 @@ from jaxloss.ops.head.contract import Options
 _POSITIVE = "finite and positive", lambda x: (x > 0) & (x < jnp.inf)
 _RULES: dict[str, tuple[str, Callable[[Any], Any], float | None]] = {  # what is wanted, its test, and what is "off"
     "label_smoothing": ("between 0 and 1", lambda x: (x >= 0) & (x <= 1), 0),
-    "z_loss": ("finite and non-negative", lambda x: (x >= 0) & (x < jnp.inf), 0),
+    "z_loss": ("finite and non-negative", is_amount, 0),
     "softcap": (*_POSITIVE, None),
     "temperature": (*_POSITIVE, 1),
 }

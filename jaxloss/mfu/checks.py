@@ -51,13 +51,19 @@ def describe(instance: Any) -> str:
     return f"{type(instance).__name__}({', '.join(given)})"
 
 
-def _as_number(name: str, value: Any) -> int | float:
+def check_scalar(name: str, value: Any) -> None:
+    """Refuses what cannot be one number on the host, without reading its value."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced: FLOPs and MFU are computed on the host, outside jit")
+    if getattr(value, "shape", ()):
+        raise TypeError(f"{name} must be one number, got an array of shape {value.shape}")
+
+
+def _as_number(name: str, value: Any) -> int | float:
+    check_scalar(name, value)
     number = value.item() if getattr(value, "shape", None) == () else value
     if isinstance(number, bool) or not isinstance(number, int | float):
-        found = f"an array of shape {value.shape}" if getattr(value, "shape", ()) else repr(value)
-        raise TypeError(f"{name} must be one number, got {found}")
+        raise TypeError(f"{name} must be one number, got {value!r}")
     if not abs(number) <= sys.float_info.max:  # `math.isfinite` overflows on a huge integer.
         raise ValueError(f"{name} must be finite, got {value!r}")
     return number

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxloss.mfu.checks import as_amount, as_count
+from jaxloss.mfu.checks import as_amount, as_count, check_scalar
 from jaxloss.mfu.peaks import UnknownPeakError, peak_flops
 from jaxloss.mfu.utilization import compute_mfu
 
@@ -123,6 +123,8 @@ class ThroughputMeter:
         if not leaves or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             raise TypeError(f"result must be an output of the step, such as its loss, outside jit; got {result!r}")
         figures = tokens, tokens if real_tokens is None else real_tokens, flops
+        for name, figure in zip(("tokens", "real_tokens", "flops"), figures, strict=True):
+            check_scalar(name, figure)  # which needs no value, so the error need not wait for the step
         if not any(isinstance(figure, jax.Array) for figure in figures):
             self._step(*figures)
         compiled = self._compilations.count != self._compilations_seen.count

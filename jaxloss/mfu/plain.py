@@ -18,10 +18,8 @@ def count_sublayers(layers: Sequence[Layer]) -> collections.Counter[Sublayer]:
 def plain_sublayers(fields: Mapping[str, Any]) -> collections.Counter[Sublayer]:
     """How many of each sublayer a plain decoder has. `fields` are `ModelSpec`'s."""
     layers, counts = fields["num_layers"], collections.Counter[Sublayer]()
-    local, sparse = (
-        _layers_with(fields, "window", "num_local_layers"),
-        _layers_with(fields, "num_experts", "num_moe_layers"),
-    )
+    local = _layers_with(fields, "window", "num_local_layers")
+    sparse = _layers_with(fields, "num_experts", "num_moe_layers")
     if local:
         counts[_attention(fields, is_local=True)] = local
     if layers > local:

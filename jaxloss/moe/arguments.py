@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxloss.core.checks import as_array, as_int, check_rank, check_shape, concrete
+from jaxloss.core.checks import as_array, as_int, check_rank, check_shape, check_values, concrete, is_amount
 from jaxloss.ops.op import ImplementationName, check_implementation_name
 from jaxloss.ops.router.op import MOST_EXPERTS, kernels_can_take
 from jaxloss.ops.segments import Segments, as_segments
@@ -94,12 +94,8 @@ def _as_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array | None:
         return None
     mask = as_array("mask", mask)
     check_shape("mask", mask, shape, "one entry per token of router_logits")
-    if (
-        mask.dtype != bool
-        and (known := concrete(mask)) is not None
-        and (bad := known[(known != 0) & (known != 1)]).size
-    ):
-        raise ValueError(f"mask holds {bad[0]}, but must be boolean, or 1 for real tokens and 0 for padding.")
+    if mask.dtype != bool:
+        check_values("mask", mask, lambda x: (x == 0) | (x == 1), "boolean, or 1 for real tokens and 0 for padding")
     return mask
 
 
@@ -133,8 +129,7 @@ def as_load(load: Any, router: Router) -> jax.Array:
     load = as_array("load", load, "integer", "floating-point")
     if (router.layers, *load.shape) != (1, router.experts):
         check_shape("load", load, (router.layers, router.experts), "a count for each layer and expert of this call")
-    if (known := concrete(load)) is not None and (bad := known[~((known >= 0) & (known < np.inf))]).size:
-        raise ValueError(f"load holds {bad[0]}, but counts must be finite and non-negative.")
+    check_values("load", load, is_amount, "finite and non-negative")
     return load
 
 

@@ -7,12 +7,12 @@ from typing import TypeAlias, get_args
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_int
+from jaxloss.core.checks import as_int, check_option
 from jaxloss.core.mesh import AxisName
 from jaxloss.moe.arguments import Router, as_choices, as_load, as_router
 from jaxloss.moe.sums import Scope, router_terms
 from jaxloss.moe.terms import Balance, RouterZ
-from jaxloss.ops.op import ImplementationName, check_option
+from jaxloss.ops.op import ImplementationName
 from jaxloss.ops.router.contract import Request, Score
 
 Layers: TypeAlias = ArrayLike | Sequence[ArrayLike]

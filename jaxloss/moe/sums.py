@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import accumulation_dtype, nan_unless
+from jaxloss.core.checks import accumulation_dtype, is_amount, nan_unless
 from jaxloss.core.mesh import Axes
 from jaxloss.moe import terms
 from jaxloss.moe.arguments import Router
@@ -107,7 +107,7 @@ def _of_layers(
 def _against(load: jax.Array, probabilities: jax.Array) -> jax.Array:
     """Each layer's loss times its tokens, under a given `load`, in which a row of zeros stands for an even one."""
     load = lax.stop_gradient(load).astype(probabilities.dtype).reshape(probabilities.shape)
-    valid = jnp.all((load >= 0) & (load < jnp.inf))
+    valid = is_amount(load).all()
     peak = load.max(-1, keepdims=True)
     relative = jnp.where(valid & (peak > 0), load / jnp.where(peak > 0, peak, 1), 1)
     return (probabilities * relative).sum(-1) / relative.mean(-1) * nan_unless(valid, probabilities.dtype)

@@ -12,6 +12,8 @@ from jax import lax
 from jax._src import config
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jaxloss.core import mesh
+
 _Primitive = type(lax.add_p)  # jax.extend.core.Primitive, but importing jax.extend imports Pallas
 _JAX_0_10 = jax.__version_info__ < (0, 11)
 KERNELS_TAKE_REFS = not _JAX_0_10
@@ -121,13 +123,12 @@ def _target_of(platform: str, context: Any) -> tuple[Target, Any]:
         generation = int(gpu.compute_capability.split(".")[0])
         target = Target(platform, gpu.device_kind, generation, getattr(gpu, "core_count", target.multiprocessors))
 
-    meshes = (*(aval.sharding.mesh for aval in context.avals_in), jax.sharding.get_abstract_mesh())
-    device_mesh = next((found for found in meshes if not found.empty), meshes[-1])
+    device_mesh = mesh.mesh_of(*context.avals_in)
     in_shard_map = not isinstance(axes, mlir.ShardingContext)
     if not in_shard_map and device_mesh.size != axes.num_devices:  # the types do not name the mesh
         device_mesh = jax.sharding.AbstractMesh((axes.num_devices,), ("devices",))
     target = target._replace(devices=max(device_mesh.size, 1))
-    if any(device_mesh.shape[axis] > 1 for axis in device_mesh.auto_axes):
+    if mesh.has_auto_axes(device_mesh):
         sizes = (size for axis, size in device_mesh.shape.items() if size > 1 and axis not in device_mesh.manual_axes)
         target = target._replace(auto_axes=tuple(sizes))
         calls_back = platform != "other" and not in_shard_map and getattr(config.use_shardy_partitioner, "value", True)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
 
+from jaxloss.core.checks import check_option
 from jaxloss.ops import mapping
 from jaxloss.ops.compat import Target
 from jaxloss.ops.partition import Split
@@ -98,11 +99,6 @@ def has_work(site: Site, x: Any) -> bool:
     """Whether `x` and the batch around it are neither empty nor of symbolic size, as a kernel's grid needs."""
     size = math.prod((*site.batch, *x.shape))
     return not jax.export.is_symbolic_dim(size) and size > 0
-
-
-def check_option(name: str, value: Any, options: tuple[str | None, ...]) -> None:
-    if not isinstance(value, str | None) or value not in options:
-        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, options))}.")
 
 
 def check_implementation_name(implementation: Any) -> None:

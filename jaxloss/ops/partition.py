@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxloss.core import mesh
 from jaxloss.core.mesh import Axes
@@ -73,8 +73,8 @@ def on_shards(
     if not any(any(type_.sharding.spec) for type_ in types):
         return over_auto_axes(*leaves)
 
-    device_mesh, split = mesh_of(*types), explicit_split(leaf_dims, types)
-    if has_auto_axes(device_mesh):
+    device_mesh, split = mesh.mesh_of(*types), explicit_split(leaf_dims, types)
+    if mesh.has_auto_axes(device_mesh):
         # A shard_map over the Explicit axes alone would be partly manual, where XLA aborts on some gathers.
         shardings = tuple(NamedSharding(device_mesh, spec) for spec in specs(out_dims, split))
         return jax.sharding.auto_axes(over_auto_axes, axes=device_mesh.explicit_axes, out_sharding=shardings)(*leaves)
@@ -93,17 +93,6 @@ def on_shards(
 def token_dims(rank: int) -> Dims:
     """Names for the leading dimensions, which `local` treats alike."""
     return tuple(f"tokens{i}" for i in range(rank))
-
-
-def mesh_of(*types: Any) -> AbstractMesh:
-    """The mesh in these types, or else the one in scope, which may be empty."""
-    meshes = (type_.sharding.mesh for type_ in types)
-    return next((found for found in meshes if not found.empty), jax.sharding.get_abstract_mesh())
-
-
-def has_auto_axes(device_mesh: AbstractMesh) -> bool:
-    """Whether XLA may split arrays in ways that their types do not show."""
-    return any(device_mesh.shape[axis] > 1 for axis in device_mesh.auto_axes)
 
 
 def sharded_like(array: jax.Array, type_: Any) -> jax.Array:

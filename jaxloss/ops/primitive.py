@@ -73,7 +73,7 @@ def _per_leaf(prefix: Any, tree: Any) -> list[Any]:
 
 def _result_types(call: Call, types: Sequence[Any]) -> list[Any]:
     in_dims, out_dims = call.dims(types)
-    batch, device_mesh = mapping.batch_shape(call.levels, types), partition.mesh_of(*types)
+    batch, device_mesh = mapping.batch_shape(call.levels, types), mesh.mesh_of(*types)
     specs = partition.specs(out_dims, partition.explicit_split(in_dims, types))
     results = jax.tree.leaves(call.op.result_types(call.element_types(types)))
     shardings = (jax.NamedSharding(device_mesh, spec) for spec in specs)

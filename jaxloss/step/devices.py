@@ -68,7 +68,7 @@ class Reduction:
             if name in probe.reads_size:
                 own[name] += mesh.without(summed, term.shared_axes)
 
-        axes = tuple(dict.fromkeys(mesh.among(named, in_use) + tuple(layouts)))
+        axes = mesh.union(mesh.among(named, in_use), layouts)
         copies = {name: axes if terms[name].same_in_every_piece else mesh.without(axes, own[name]) for name in terms}
         reads_batch = probe.reads_batch | probe.reads_size
         free = frozenset(name for name, term in terms.items() if term.same_in_every_piece or name not in reads_batch)
@@ -125,7 +125,7 @@ def _untracked(axes: Axes) -> Axes:
 
 def _untracked_layouts(probe: Probe, named: Axes, param_specs: Any) -> dict[Hashable, Layout]:
     """The untracked axes that the step must sum over: those that are named, and those that gradients cross."""
-    axes = _untracked(tuple(dict.fromkeys(named + mesh.manual_axes())))
+    axes = _untracked(mesh.union(named, mesh.manual_axes()))
     layouts = {axis: layout.read_untracked(probe, axis, axis in named, param_specs) for axis in axes}
     return {axis: along for axis, along in layouts.items() if axis in named or along.has_exchanges}
 

@@ -27,14 +27,14 @@ class Accumulator:
         self._given, self._overwritten = list(map(jnp.asarray, leaves)), overwritten(params)
         layers = _layer_axes(params) if any(self._overwritten) and mesh.manual_axes() else [()] * len(leaves)
         self._typed = [
-            mesh.vary(leaf, tuple(dict.fromkeys(batch_axes + axes + layer)) if flag else batch_axes)
+            mesh.vary(leaf, mesh.union(batch_axes, axes, layer) if flag else batch_axes)
             for leaf, flag, layer in zip(leaves, self._overwritten, layers, strict=True)
         ]
         self.params = jax.tree.unflatten(self._structure, self._typed)
 
     def start(self) -> list[jax.Array]:
         return [
-            _sharded_like(jnp.full_like(_widen(param), -jnp.inf if flag else 0), param)
+            _tied_to(jnp.full_like(_widen(param), -jnp.inf if flag else 0), param)
             for param, flag in zip(self._typed, self._overwritten, strict=True)
         ]
 
@@ -53,9 +53,9 @@ class Accumulator:
         def of_leaf(total: jax.Array, axes: Axes, param: jax.Array, is_overwritten: bool) -> jax.Array:
             if not is_overwritten:
                 total = mesh.psum(total, axes)
-            elif axes := tuple(dict.fromkeys(axes + mesh.without(mesh.varying_axes(total), mesh.varying_axes(param)))):
+            elif axes := mesh.union(axes, mesh.without(mesh.varying_axes(total), mesh.varying_axes(param))):
                 total = lax.pmax(mesh.vary(total, axes), axes)
-            return _sharded_like(spoil(total, valid), param).astype(param.dtype)
+            return _tied_to(spoil(total, valid), param).astype(param.dtype)
 
         return jax.tree.unflatten(self._structure, map(of_leaf, totals, axes, self._given, self._overwritten))
 
@@ -86,7 +86,7 @@ def _layer_axes(params: Any) -> list[Axes]:
     layers: dict[tuple, Axes] = {}
     for name, leaf in itertools.compress(zip(names, leaves, strict=True), [not x for x in overwritten(params)]):
         for depth in range(len(name)):
-            layers[name[:depth]] = tuple(dict.fromkeys(layers.get(name[:depth], ()) + mesh.varying_axes(leaf)))
+            layers[name[:depth]] = mesh.union(layers.get(name[:depth], ()), mesh.varying_axes(leaf))
     return [next((layers[name[:n]] for n in reversed(range(len(name))) if name[:n] in layers), ()) for name in names]
 
 
@@ -102,13 +102,12 @@ def _widen(x: Any) -> jax.Array:
     return jnp.asarray(x, accumulation_dtype(jax.typeof(x).dtype))
 
 
-def _sharded_like(x: jax.Array, param: Any) -> jax.Array:
+def _tied_to(x: jax.Array, param: Any) -> jax.Array:
     """`x`, tied to `param` by a select that never takes it, so that the compiler gives them one Auto sharding."""
     if not isinstance(param, jax.core.Tracer):
         return x
     device_mesh = jax.typeof(param).sharding.mesh  # empty also where only jit's in_shardings name a mesh
-    sizes = [jax.device_count()] if device_mesh.empty else [device_mesh.shape[axis] for axis in device_mesh.auto_axes]
-    if max(sizes, default=1) == 1:
+    if not (jax.device_count() > 1 if device_mesh.empty else mesh.has_auto_axes(device_mesh)):
         return x
     # Without the barrier, the GPU compiler folds the select away before it propagates shardings.
     return jnp.where(lax.optimization_barrier(False), _widen(lax.stop_gradient(param)), x)

@@ -168,7 +168,6 @@ def test_misuse():
         meter.update(loss, tokens=4, real_tokens=5)
     with pytest.raises(TypeError, match=r"real_tokens must be one number, got an array of shape \(2, 2\)"):
         meter.update(loss, tokens=4, real_tokens=jnp.ones((2, 2)))
-        meter.read()
     with pytest.raises(ValueError, match="flops must be zero or more"):
         meter.update(loss, tokens=4, flops=-1)
     with pytest.raises(ValueError, match="flops must be finite"):

@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
+from jaxloss.core.mesh import mesh_of
 from jaxloss.ops.head.chunked import Loop
 from jaxloss.ops.head.contract import Head, Inputs, Request, Results, map_token_results, map_tokens
 from jaxloss.ops.head.matmuls import Matmuls
 from jaxloss.ops.op import Site
-from jaxloss.ops.partition import mesh_of
 
 
 def run(request: Request, site: Site, inputs: Inputs) -> Results:

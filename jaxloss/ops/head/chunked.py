@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core.mesh import Axes
-from jaxloss.ops.head import divergence, formulas, reference, softmax
+from jaxloss.ops.head import divergence, formulas, kept_odds, reference, softmax
 from jaxloss.ops.head.contract import (
     Head,
     Inputs,
@@ -35,6 +35,15 @@ def run(request: Request, site: Site, inputs: Inputs, make_matmuls: Callable[...
     flat = map_tokens(lambda x: x.reshape(1, math.prod(shape), *x.shape[len(shape) :]), inputs)
     results = Loop(request, site, flat, make_matmuls, in_step if site.axes("vocab") else ()).run()
     return map_token_results(lambda x: x.reshape(*shape, *x.shape[2:]), results)
+
+
+class _Found(NamedTuple):
+    """What the loop gathers for each token, or ``None`` where it is not needed."""
+
+    losses: Any
+    statistics: Statistics
+    d_hidden: Any
+    floor: Any  # as in `softmax.Outcome`
 
 
 class Loop:
@@ -64,8 +73,7 @@ class Loop:
         self.blocks, self.tokens = inputs.weights.shape
         self.size = -(-max(self.matmuls.chunk_size(self.blocks * self.tokens), 1) // self.blocks)
         self.is_single = not jax.export.is_symbolic_dim(self.tokens) and self.tokens <= self.size
-        # Where XLA chooses the shardings, a backward pass might be split unlike the forward pass that kept its odds.
-        self.keeps_odds = request.kept_shape is not None and self.is_single and not target.auto_axes
+        self.keeps_odds = self.is_single and kept_odds.can_keep(request, site)
         self.is_backward = bool(jax.tree.leaves(inputs.cotangent))
         self.inputs, self.active = self._with_active_tokens(inputs)
 
@@ -97,12 +105,11 @@ class Loop:
 
         order, found = self._order(), self._nothing_found()
 
-        def add_chunk(index: Any, found: Any, totals: Any) -> tuple[Any, Any, Any]:
+        def add_chunk(index: Any, found: _Found, totals: Head | None) -> tuple[_Found, Head, Any]:
             rows = lax.dynamic_slice_in_dim(order, index * self.size, self.size, axis=1)
             chunk = jax.tree.map(lambda x: _merge_blocks(_read(x, rows)), per_token)
-            new, totals, odds = self._add_chunk(
-                chunk, jnp.clip(counts[0] - index * self.size, 0, self.size), totals, index
-            )
+            count = jnp.clip(counts[0] - index * self.size, 0, self.size)
+            new, totals, odds = self._add_chunk(chunk, count, totals, index)
             return jax.tree.map(lambda old, x: _write(old, rows, x), found, new), totals, odds
 
         if self.is_single:
@@ -128,16 +135,17 @@ class Loop:
         beyond, own = (jnp.broadcast_to(x, (self.blocks, x.size)) for x in (slots + self.tokens, slots[: self.tokens]))
         return _write(beyond, place, _merge_blocks(own))
 
-    def _add_chunk(self, chunk: Inputs, count: jax.Array, totals: Head | None, index: Any) -> tuple[Any, Head, Any]:
+    def _add_chunk(self, chunk: Inputs, count: jax.Array, totals: Head | None, index: Any) -> tuple[_Found, Head, Any]:
         """What a `chunk` gives for each of its tokens, the `totals` over all tokens so far, and any odds to keep."""
         request, matmuls, wanted = self.request, self.matmuls, self.request.gradients
         if request.loss == "divergence":
             outcome = divergence.forward(matmuls, self.teacher, chunk, count)
         elif self.is_backward:
-            rows, columns = len(chunk.weights), matmuls.kernel.shape[1]
-            odds = self.inputs.odds
-            odds = None if odds is None else odds.reshape(odds.shape[-2:])[:rows, :columns]
-            outcome = softmax.backward(matmuls, chunk._replace(odds=odds), count)
+            if self.keeps_odds:
+                chunk = chunk._replace(
+                    odds=kept_odds.read(self.inputs.odds, len(chunk.weights), matmuls.kernel.shape[1])
+                )
+            outcome = softmax.backward(matmuls, chunk, count)
         else:
             outcome = softmax.forward(matmuls, chunk, count, self.smoothing, self.keeps_odds)
 
@@ -150,22 +158,22 @@ class Loop:
         if wanted.bias:
             d_bias = matmuls.bias_gradient(scale, d_logits, count)
             totals = totals._replace(bias=d_bias if totals.bias is None else totals.bias + d_bias)
-        found = outcome.losses, reported(request, outcome.statistics, self.is_backward), d_hidden, outcome.floor
+        found = _Found(outcome.losses, reported(request, outcome.statistics, self.is_backward), d_hidden, outcome.floor)
         return found, totals, d_logits if self.keeps_odds else None
 
-    def _nothing_found(self) -> Any:
+    def _nothing_found(self) -> _Found:
         """Zeros in place of what `_add_chunk` gives for each token."""
         request, inputs, dtype = self.request, self.inputs, self.matmuls.sums
         zeros = jnp.zeros(inputs.weights.shape, dtype)
         log_probs = None if inputs.labels is None else jnp.zeros(inputs.labels.shape, dtype)
-        return (
+        return _Found(
             zeros if request.loss else None,
             reported(request, Statistics(log_probs, *[zeros] * 5), self.is_backward),
             jnp.zeros(inputs.head.hidden.shape, dtype) if request.gradients.hidden else None,
             zeros if self.smoothing and softmax.uses_odds(request, inputs.options) else None,
         )
 
-    def _results(self, found: Any, totals: Head, odds: Any) -> Results:
+    def _results(self, found: _Found, totals: Head, odds: Any) -> Results:
         (losses, statistics, d_hidden, floor), (width, vocab_size) = found, self.matmuls.shape
         dtype, kept_shape = self.matmuls.sums, self.request.kept_shape
         gradients = Head(
@@ -176,14 +184,11 @@ class Loop:
         if self.smoothing and floor is not None:
             hidden = formulas.only_where(self.active, self.inputs.head.hidden)
             gradients = self.smoothing.added_to(gradients, hidden, floor)
-        if kept_shape is None or self.is_backward:
-            odds = None
-        else:
-            odds = jnp.zeros((0, 0), self.matmuls.backward) if odds is None else odds
-            odds = jnp.pad(odds, [(0, room - size) for room, size in zip(kept_shape[-2:], odds.shape, strict=True)])
-            odds = jnp.expand_dims(odds, range(len(kept_shape) - 2))
+        kept = None
+        if kept_shape is not None and not self.is_backward:
+            kept = kept_odds.stored(jnp.zeros((0, 0), self.matmuls.backward) if odds is None else odds, kept_shape)
         loss, statistics = self.vocabulary.on_first_shard((None if losses is None else losses.sum(), statistics))
-        return Results(loss, statistics, gradients, odds)
+        return Results(loss, statistics, gradients, kept)
 
 
 def _merge_blocks(x: jax.Array) -> jax.Array:

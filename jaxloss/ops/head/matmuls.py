@@ -39,6 +39,11 @@ def aligned(size: int) -> int:
     return size if size % 64 == 0 else 128 * math.ceil(size / 128)
 
 
+def lone_chunk(kernel: jax.Array) -> int:
+    """The rows of a chunk that has no others, so that its odds can take the room of the `kernel`'s float32 gradient."""
+    return ACCELERATOR_CHUNK + 2 * len(kernel)
+
+
 def equal_chunks(tokens: int, limit: int, multiple: int) -> int:
     """The size, a `multiple`, of the fewest equal chunks that hold `tokens` and are about `limit` at most."""
     return multiple * math.ceil(tokens / max(math.ceil(tokens / limit), 1) / multiple)

@@ -27,6 +27,7 @@ from jaxloss.ops.head.matmuls import (
     Summary,
     aligned,
     equal_chunks,
+    lone_chunk,
 )
 from jaxloss.ops.mosaic import Mosaic
 
@@ -47,12 +48,10 @@ class KernelMatmuls(Matmuls):
         return kernel, None if bias is None else _pad_to(bias, 0, _whole_tiles(kernel.shape[1]))
 
     def chunk_size(self, tokens: Any) -> int:
-        """A single chunk needs no float32 gradient of the kernel, so it may take that room for its odds."""
-        width = self.kernel.shape[0]
-        limit = self.request.chunk_size or ACCELERATOR_CHUNK + 2 * width
+        limit = self.request.chunk_size or lone_chunk(self.kernel)
         if tokens > limit and not self.request.chunk_size:
-            copied = self.kernel.shape != self.shape
-            limit = max(ACCELERATOR_CHUNK - copied * width, ACCELERATOR_CHUNK // 2)
+            padded_copy = len(self.kernel) if self.kernel.shape != self.shape else 0  # in rows of odds
+            limit = max(ACCELERATOR_CHUNK - padded_copy, ACCELERATOR_CHUNK // 2)
         return max(equal_chunks(tokens, limit, ROWS), ROWS)
 
     def logits(self, hidden: jax.Array, count: jax.Array) -> Logits:

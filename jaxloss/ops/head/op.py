@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxloss.core import mesh
 from jaxloss.core.mesh import Axes
 from jaxloss.ops import compat, mapping, partition
-from jaxloss.ops.head import blocks, chunked, reference
+from jaxloss.ops.head import blocks, chunked, kept_odds, reference
 from jaxloss.ops.head.contract import (
     Head,
     Inputs,
@@ -24,7 +24,7 @@ from jaxloss.ops.head.contract import (
     reported,
     sum_dtype,
 )
-from jaxloss.ops.head.matmuls import ACCELERATOR_CHUNK, aligned
+from jaxloss.ops.head.matmuls import ACCELERATOR_CHUNK, lone_chunk
 from jaxloss.ops.head.vocabulary import Vocabulary
 from jaxloss.ops.op import Implementation, Op, Site, has_work, only_by_name
 from jaxloss.ops.partition import Split
@@ -44,13 +44,9 @@ def _run_kernel(op: "HeadOp", site: Site, inputs: Inputs) -> Results:
 
 
 def _kernel_suits(op: "HeadOp", site: Site, inputs: Inputs) -> bool:
-    if (
-        site.target.generation != 9
-        or kernel_obstacle(op.request, inputs.head)
-        or not has_work(site, inputs.head.hidden)
-    ):
+    if site.target.generation != 9 or kernel_obstacle(op.request, inputs.head):
         return False
-    return inputs.labels.shape[-1] == 1  # it gathers the kernel's column for every label
+    return has_work(site, inputs.head.hidden) and inputs.labels.shape[-1] == 1  # it gathers a column for every label
 
 
 def kernel_obstacle(request: Request, head: Head) -> str | None:
@@ -125,7 +121,8 @@ class HeadOp(Op):
             products = jax.tree.map(_inner_product, results.gradients, tangents.head)
             return results._replace(gradients=Head()), Results(functools.reduce(jnp.add, jax.tree.leaves(products)))
 
-        forward = self._asking(kept_shape=_room_for_odds(self.request, inputs))
+        largest = ACCELERATOR_CHUNK if kernel_obstacle(self.request, inputs.head) else lone_chunk(inputs.head.kernel)
+        forward = self._asking(kept_shape=kept_odds.room(self.request, inputs, largest))
         results = apply(forward, inputs)
         saved = inputs._replace(statistics=mesh.psum(results.statistics, self.vocab_axes), odds=results.odds)
         tangent = apply(_HeadTangent(self.implementation, forward.request, self.vocab_axes), (saved, tangents.head))
@@ -194,27 +191,3 @@ def _matmul_flops(head: Head) -> int:
 
 def _inner_product(gradient: jax.Array, tangent: jax.Array) -> jax.Array:
     return (partition.sharded_like(gradient, jax.typeof(tangent)) * tangent.astype(gradient.dtype)).sum()
-
-
-def _room_for_odds(request: Request, inputs: Inputs) -> tuple[int, ...] | None:
-    """A shape that holds every device's odds, if some implementation could take its tokens in one chunk.
-
-    Which one runs is not known yet. One that keeps nothing leaves zeros there, which the compiler removes.
-    """
-    (width, vocab_size), shape = inputs.head.kernel.shape, inputs.weights.shape
-    types = [jax.typeof(x) for x in (inputs.head.hidden, inputs.head.kernel, inputs.weights, inputs.labels)]
-    tokens, device_mesh = partition.token_dims(len(shape)), partition.mesh_of(*types)
-    split = partition.explicit_split([(*tokens, None), (None, "vocab"), tokens, (*tokens, None)], types)
-    shards = [math.prod(device_mesh.shape[axis] for axis in split.get(str(dim), ())) for dim in tokens]
-    own = math.prod(shape) // math.prod(shards)
-    limit = request.chunk_size or ACCELERATOR_CHUNK + (0 if kernel_obstacle(request, inputs.head) else 2 * width)
-    if request.entropy:  # its gradient is not a multiple of the odds
-        return None
-    if (
-        partition.has_auto_axes(device_mesh)
-        or "vocab" in split
-        or jax.export.is_symbolic_dim(own)
-        or not 0 < own <= limit
-    ):
-        return None
-    return *(shards if split else ()), 128 * math.ceil(own / 128), max(aligned(vocab_size), 256)

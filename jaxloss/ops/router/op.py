@@ -158,8 +158,6 @@ class RouterStatistics(_RouterOp):
 class _RouterTangent(_RouterOp):
     """Forward mode, which runs in jnp. Reverse mode transposes it to the gradient, and so saves only the logits."""
 
-    implementations = (_REFERENCE,)
-
     def choose(self, site: Site, inputs: Any) -> Implementation:
         return _REFERENCE  # `implementation` is kept for the gradient
 

@@ -2,7 +2,14 @@
 
 from jaxloss.mfu.readers.huggingface import patterns, sublayers
 from jaxloss.mfu.readers.huggingface.model_type import ModelType, Sizes
-from jaxloss.mfu.readers.huggingface.patterns import FULL, all_but_first_of, all_but_last_of, always, qwen_local
+from jaxloss.mfu.readers.huggingface.patterns import (
+    FULL,
+    all_but_first_of,
+    all_but_last_of,
+    always,
+    by_pattern,
+    qwen_local,
+)
 from jaxloss.mfu.readers.huggingface.sublayers import ungated_mlp
 
 _NO_HEAD_DIM: dict[str, tuple[str, ...]] = {"head_dim": ()}
@@ -21,7 +28,6 @@ _FALCON = (
 )
 _FFN_DIM = _PLAIN_HEADS | {"intermediate_size": ("ffn_dim",)}
 _XGLM = {"hidden_size": ("d_model", "hidden_size"), "num_attention_heads": ("attention_heads", "num_attention_heads")}
-_PATTERN = all_but_last_of("sliding_window_pattern")
 
 
 def latent_sizes(
@@ -99,12 +105,12 @@ DENSE_TYPES = {
     "seed_oss": ModelType(Sizes(155136, 4096, 64, 80, 27648, 8, 128)),
     "stablelm": ModelType(Sizes(50304, 2560, 32, 32, 6912, 32), keys=_NO_HEAD_DIM),
     # Gated MLPs, and a sliding window.
-    "cohere2": ModelType(Sizes(256000, 8192, 40, 64, 22528)).sliding(_PATTERN, 4096, sliding_window_pattern=4),
+    "cohere2": ModelType(Sizes(256000, 8192, 40, 64, 22528)).sliding(by_pattern, 4096, sliding_window_pattern=4),
     "cwm": ModelType(Sizes(128256, 6144, 64, 48, 21504, 8, 128)).sliding(all_but_first_of(4), 8192),
-    "exaone4": ModelType(Sizes(102400, 4096, 32, 32, 16384, 32)).sliding(_PATTERN, 4096, sliding_window_pattern=4),
+    "exaone4": ModelType(Sizes(102400, 4096, 32, 32, 16384, 32)).sliding(by_pattern, 4096, sliding_window_pattern=4),
     "gemma2": ModelType(Sizes(256000, 2304, 26, 8, 9216, 4, 256)).sliding(all_but_last_of(2), 4096),
     "gemma3_text": ModelType(Sizes(262208, 2304, 26, 8, 9216, 4, 256)).sliding(
-        _PATTERN, 4096, sliding_window_pattern=6
+        by_pattern, 4096, sliding_window_pattern=6
     ),
     "granite_swa": ModelType(Sizes(100352, 2560, 24, 20, 8192, 4)).sliding(all_but_first_of(4), 128),
     "ministral": ModelType(Sizes(32000, 4096, 32, 32, 14336, 8)).sliding(always, 4096),

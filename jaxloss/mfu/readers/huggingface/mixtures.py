@@ -12,6 +12,7 @@ from jaxloss.mfu.readers.huggingface.patterns import (
     SLIDING,
     all_but_last_of,
     always,
+    by_pattern,
     from_layer,
     listed_sparse_or,
 )
@@ -38,7 +39,6 @@ QWEN2_EXPERTS = partial(
 GRANITE_EXPERTS = partial(experts, shared_dim=("shared_intermediate_size",))
 _QWEN3_EXPERTS = partial(experts, dim="moe_intermediate_size", is_sparse=patterns.qwen_sparse)
 _LATENT = {FULL: sublayers.latent_attention}
-_PATTERN = all_but_last_of("sliding_window_pattern")
 
 
 def expert_sizes(dim: int, shared: int | None = None, dense: int | None = None) -> dict[str, Any]:
@@ -98,7 +98,7 @@ MIXTURE_TYPES = {
     ),
     "exaone_moe": mixture(
         Sizes(102400, 4096, 32, 32, 16384, 32, None, 64, 8), LISTED_EXPERTS, expert_sizes(1024, shared=1, dense=1)
-    ).sliding(_PATTERN, 4096, sliding_window_pattern=4),
+    ).sliding(by_pattern, 4096, sliding_window_pattern=4),
     "glm4_moe": mixture(
         Sizes(151552, 4096, 46, 96, 10944, 8, None, 128, 8), DEEPSEEK_EXPERTS, expert_sizes(1408, shared=1, dense=1)
     ),

@@ -79,6 +79,9 @@ def all_but_last_of(period: int | str) -> LayerTest:
     return lambda fields, layer: not is_last_of(fields.size(period) if isinstance(period, str) else period, layer)
 
 
+by_pattern = all_but_last_of("sliding_window_pattern")
+
+
 def all_but_first_of(period: int) -> LayerTest:
     return lambda fields, layer: layer % period != 0
 
@@ -138,9 +141,8 @@ def cohere2_moe_local(fields: Fields, layer: int) -> bool:
 
 
 def qwen_sparse(fields: Fields, layer: int) -> bool:
-    return is_last_of(fields.size("decoder_sparse_step"), layer) and layer not in (
-        fields.items("mlp_only_layers") or ()
-    )
+    always_dense = fields.items("mlp_only_layers") or ()
+    return is_last_of(fields.size("decoder_sparse_step"), layer) and layer not in always_dense
 
 
 def ernie_sparse(fields: Fields, layer: int) -> bool:

@@ -76,18 +76,14 @@ def mimo_local_attention(fields: Fields, layer: int) -> Layer:
     return attention(fields, layer, v_head_dim=fields.size("v_head_dim"), num_kv_heads=kv_heads, window=window)
 
 
-def latent_attention(fields: Fields, layer: int, **sizes: Any) -> Layer:
-    return (
-        layers.LatentAttention(
-            num_heads=fields.size("num_attention_heads"), **common.latent_attention(fields), **sizes
-        ),
-    )
+def latent_attention(fields: Fields, layer: int, v_head_dim: int | None = None, **sizes: Any) -> Layer:
+    heads = fields.size("num_attention_heads")
+    return (layers.LatentAttention(num_heads=heads, **common.latent_attention(fields, v_head_dim), **sizes),)
 
 
 def minicpm3_attention(fields: Fields, layer: int) -> Layer:
-    heads = fields.size("num_attention_heads")
-    sizes = common.latent_attention(fields, fields.optional("v_head_dim") or fields.size("hidden_size") // heads)
-    return (layers.LatentAttention(num_heads=heads, **sizes),)
+    derived = fields.size("hidden_size") // fields.size("num_attention_heads")
+    return latent_attention(fields, layer, fields.optional("v_head_dim") or derived)
 
 
 def gated_mlp(fields: Fields, layer: int, key: str = "intermediate_size") -> Layer:

@@ -67,10 +67,8 @@ def _gemma3(fields: Fields, layer: int) -> _Layer:
 
 def _llama4(fields: Fields, layer: int) -> _Layer:
     _refuse_image_encoder(fields)
-    chunk, has_global = (
-        fields.optional("chunk_attn_window_size"),
-        fields.get("nope_layer_interval") not in (None, 0, -1),
-    )
+    chunk = fields.optional("chunk_attn_window_size")
+    has_global = fields.get("nope_layer_interval") not in (None, 0, -1)
     is_local = chunk and not (has_global and is_last_of(fields.size("nope_layer_interval"), layer))
     is_sparse = is_last_of(fields.size("interleave_moe_layer_step"), layer)
     mixer = attention(fields, window=chunk, chunked=True) if is_local else attention(fields)
@@ -85,9 +83,8 @@ def _gemma4_heads(fields: Fields, is_global: bool) -> dict[str, Any]:
 
 
 def _gemma4(fields: Fields, layer: int) -> _Layer:
-    return attention(fields, **_gemma4_heads(fields, is_last_of(6, layer))), experts_or_mlp(
-        fields, shared_dim="mlp_dim"
-    )
+    heads = _gemma4_heads(fields, is_last_of(6, layer))
+    return attention(fields, **heads), experts_or_mlp(fields, shared_dim="mlp_dim")
 
 
 def _gemma4_small(fields: Fields, layer: int) -> _Layer:
