@@ -24,18 +24,25 @@ def split_matmul(mosaic: Mosaic, epilogue: Callable[[Tile, Any, Any], None], a: 
     (rows, depth), width = a.shape, len(b)
     row_tiles, column_tiles, steps = rows // ROWS, pl.cdiv(width, COLUMNS), depth // DEPTH
     most = min(pl.cdiv(_ENOUGH_WAVES * mosaic.multiprocessors, row_tiles * column_tiles), _MOST_SPLITS, steps)
+
+    def product(room: int, splits: Any) -> jax.Array:
+        out = lax.empty((room * ROWS, width), jnp.float32)
+        return matmul(mosaic, epilogue, (a, b), (count, depth), (), out, jnp.float32, transposed=True, splits=splits)
+
+    if most == 1:
+        return product(row_tiles, 1)
     choices = np.arange(1, most + 1, dtype=np.int32)
 
     def cost(row_tiles: Any) -> Any:
         waves = -(-choices * row_tiles * column_tiles // mosaic.multiprocessors)
         return waves * (steps // choices + _STEPS_PER_PART)
 
+    # In tiles of rows: what a full chunk needs, and at least two waves.
     room = max(int(choices[cost(row_tiles).argmin()]) * row_tiles, 2 * mosaic.multiprocessors // column_tiles)
     used = pl.cdiv(count, jnp.int32(ROWS))
     splits = 1 + lax.argmin(jnp.where(choices * used <= room, cost(used), np.iinfo(np.int32).max), 0, jnp.int32)
 
-    parts = lax.empty((room * ROWS, width), jnp.float32)
-    parts = matmul(mosaic, epilogue, (a, b), (count, depth), (), parts, jnp.float32, transposed=True, splits=splits)
+    parts = product(room, splits).reshape(room, ROWS, width)
     split, tile = np.indices((most, row_tiles), np.int32)
     places = jnp.where((split < splits) & (tile < used), split * used + tile, room)
-    return parts.reshape(room, ROWS, width).at[places].get(mode="fill", fill_value=0).sum(0).reshape(rows, width)
+    return parts.at[places].get(mode="fill", fill_value=0).sum(0).reshape(rows, width)
