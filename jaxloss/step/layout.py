@@ -72,13 +72,17 @@ def read_tracked(probe: Probe, axis: Hashable, splits_batch: bool) -> frozenset[
 def _refuse_copies(probe: Probe, axis: Hashable, varying: list[bool], flow: Flow) -> None:
     """Refuse parameters that vary over an axis of the batch, but are used as if they were whole."""
     suspects = flow.unshared & ~flow.gathered
+    for_stages = (
+        f" But if {axis!r} runs over a pipeline's stages, leave it out of axis_name. Join the stages in loss_fn, with "
+        f"term.over_layers({axis!r}) for a router's loss and term.all_reduce({axis!r}) for any other."
+    )
     for i, (path, _) in enumerate(jax.tree.leaves_with_path(probe.inputs.params)):
         if varying[i] and suspects >> i & 1:
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} varies over {axis!r}, which splits the batch, but meets only this "
                 "device's rows, so its gradient would miss the others'. Pass the shards to the step and all_gather "
                 'them inside loss_fn. Or gather them beforehand with all_gather(..., to="invarying"), and slice the '
-                "whole gradient that the step then returns."
+                f"whole gradient that the step then returns.{for_stages if flow.handed_on else ''}"
             )
 
 

@@ -118,7 +118,7 @@ def layer_output(params, x):
     return x + jnp.tanh(jax.nn.softmax(logits) @ params["experts"]), logits
 
 
-def pipeline(params, batch):
+def stage_terms(params, batch):
     """GPipe: at each tick, a stage runs its layers on one row and hands the result to the next stage."""
     stage, rows = lax.axis_index("stage"), len(batch["x"])
 
@@ -140,6 +140,11 @@ def pipeline(params, batch):
 
     first, _ = tick((jnp.zeros_like(batch["x"][0]), None), 0)
     (_, terms), _ = lax.scan(tick, first, jnp.arange(1, rows + STAGES - 1))
+    return terms
+
+
+def pipeline(params, batch):
+    terms = stage_terms(params, batch)
     balance, z = terms["balance"].over_layers("stage"), terms["z"].over_layers("stage")
     return [terms["output"].all_reduce("stage"), balance, 0.1 * z], balance
 
@@ -154,12 +159,27 @@ def unsplit(params, batch):
     return loss + jnp.square(x).sum(-1).mean(where=real), jnp.stack(counts)
 
 
-def test_a_pipeline_of_four_stages_gives_the_unsplit_loss_gradient_and_counts():
-    params = {"router": normal(LAYERS, WIDTH, EXPERTS) / 2, "experts": normal(LAYERS, EXPERTS, WIDTH, seed=2) / 2}
-    batch = {"x": normal(12, 6, WIDTH, seed=3), "mask": coin(12, 6)}
-    step = jaxloss.value_and_grad(pipeline, microbatches=2, has_aux=True)
-    step = sharded(step, make_mesh(data=2, stage=STAGES), (P("stage"), P("data")), (P(), P("stage")))
-    (loss, balance), grads = step(params, batch)
+PIPELINE_INPUTS = (
+    {"router": normal(LAYERS, WIDTH, EXPERTS) / 2, "experts": normal(LAYERS, EXPERTS, WIDTH, seed=2) / 2},
+    {"x": normal(12, 6, WIDTH, seed=3), "mask": coin(12, 6)},
+)
+
+
+def on_stages(loss_fn, check_vma, **options):
+    step = jaxloss.value_and_grad(loss_fn, microbatches=2, param_specs=P("stage"), **options)
+    mesh = make_mesh(data=2, stage=STAGES)
+    return sharded(step, mesh, (P("stage"), P("data")), (P(), P("stage")), check_vma=check_vma)(*PIPELINE_INPUTS)
+
+
+def test_stages_that_are_named_as_a_batch_axis_get_the_advice_for_a_pipeline():
+    with pytest.raises(ValueError, match=r"leave it out of axis_name.*term\.over_layers\('stage'\)"):
+        on_stages(stage_terms, check_vma=False, axis_name=("data", "stage"))
+
+
+@pytest.mark.parametrize(("check_vma", "axis_name"), [(True, None), (False, "data")])
+def test_a_pipeline_of_four_stages_gives_the_unsplit_loss_gradient_and_counts(check_vma, axis_name):
+    params, batch = PIPELINE_INPUTS
+    (loss, balance), grads = on_stages(pipeline, check_vma, axis_name=axis_name, has_aux=True)
     (expected, counts), expected_grads = in_float64(jax.value_and_grad(unsplit, has_aux=True), params, batch)
     assert_trees_close((loss, grads), (expected, expected_grads))
     np.testing.assert_array_equal(balance.expert_counts, counts)
