@@ -23,13 +23,13 @@ def split_matmul(mosaic: Mosaic, epilogue: Callable[[Tile, Any, Any], None], a: 
     """
     (rows, depth), width = a.shape, len(b)
     row_tiles, column_tiles, steps = rows // ROWS, pl.cdiv(width, COLUMNS), depth // DEPTH
-    most = min(pl.cdiv(_ENOUGH_WAVES * mosaic.multiprocessors, row_tiles * column_tiles), _MOST_SPLITS, steps)
+    most = min(_ENOUGH_WAVES * mosaic.multiprocessors // (row_tiles * column_tiles), _MOST_SPLITS, steps)
 
     def product(room: int, splits: Any) -> jax.Array:
         out = lax.empty((room * ROWS, width), jnp.float32)
         return matmul(mosaic, epilogue, (a, b), (count, depth), (), out, jnp.float32, transposed=True, splits=splits)
 
-    if most == 1:
+    if most <= 1:
         return product(row_tiles, 1)
     choices = np.arange(1, most + 1, dtype=np.int32)
 
