@@ -42,8 +42,9 @@ class _Found(NamedTuple):
 
     losses: Any
     statistics: Statistics
-    d_hidden: Any
-    floor: Any  # as in `softmax.Outcome`
+    d_hidden: Any  # without its `scale`, which costs no pass once the loop is over
+    scale: Any  # this and `floor` are as in `softmax.Outcome`
+    floor: Any
 
 
 class Loop:
@@ -151,14 +152,15 @@ class Loop:
 
         hidden, d_logits, totals = chunk.head.hidden.astype(matmuls.sums), outcome.d_logits, totals or Head()
         scale = jnp.ones(len(hidden), matmuls.sums) if outcome.scale is None else outcome.scale
-        d_hidden = scale[:, None] * matmuls.hidden_gradient(d_logits, count) if wanted.hidden else None
+        d_hidden = matmuls.hidden_gradient(d_logits, count) if wanted.hidden else None
         if wanted.kernel:
             scaled = (scale[:, None] * hidden).astype(matmuls.backward)
             totals = totals._replace(kernel=matmuls.kernel_gradient(scaled, d_logits, count, totals.kernel, index))
         if wanted.bias:
             d_bias = matmuls.bias_gradient(scale, d_logits, count)
             totals = totals._replace(bias=d_bias if totals.bias is None else totals.bias + d_bias)
-        found = _Found(outcome.losses, reported(request, outcome.statistics, self.is_backward), d_hidden, outcome.floor)
+        statistics = reported(request, outcome.statistics, self.is_backward)
+        found = _Found(outcome.losses, statistics, d_hidden, scale, outcome.floor)
         return found, totals, d_logits if self.keeps_odds else None
 
     def _nothing_found(self) -> _Found:
@@ -170,14 +172,15 @@ class Loop:
             zeros if request.loss else None,
             reported(request, Statistics(log_probs, *[zeros] * 5), self.is_backward),
             jnp.zeros(inputs.head.hidden.shape, dtype) if request.gradients.hidden else None,
+            zeros,
             zeros if self.smoothing and softmax.uses_odds(request, inputs.options) else None,
         )
 
     def _results(self, found: _Found, totals: Head, odds: Any) -> Results:
-        (losses, statistics, d_hidden, floor), (width, vocab_size) = found, self.matmuls.shape
+        (losses, statistics, d_hidden, scale, floor), (width, vocab_size) = found, self.matmuls.shape
         dtype, kept_shape = self.matmuls.sums, self.request.kept_shape
         gradients = Head(
-            d_hidden,
+            None if d_hidden is None else scale[..., None] * d_hidden,
             None if totals.kernel is None else totals.kernel[:width, :vocab_size].astype(dtype),
             None if totals.bias is None else totals.bias[:vocab_size],
         )
