@@ -3,17 +3,13 @@
 import functools
 import importlib.util
 import logging
-import os
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 import jaxloss
-from benchmarks import torch_heads
+from benchmarks import torch_peers
 from benchmarks.harness import main, table
 from benchmarks.shapes import HEADS
 from benchmarks.timing import race, temporary_mib
@@ -112,21 +108,18 @@ def times():
         calls = {f"{name} with 60% ignored": functools.partial(programs[name], *head, sparse) for name in own}
         calls |= {name: functools.partial(program, *head, labels) for name, program in programs.items()}
         if jax.default_backend() == "gpu" and importlib.util.find_spec("torch"):
-            calls |= torch_heads.calls(*(np.array(x, np.float32) for x in head), np.array(labels), np.array(sparse))
+            calls |= torch_peers.heads(*head, labels, sparse)
         seconds = race(calls, min_rounds=3)
         order = sorted(seconds, key=lambda name: (not name.startswith("jaxloss"), name))
-        yield {"model": model, "tokens": tokens, "dtype": dtype} | {
-            f"{name}, ms": 1e3 * seconds[name] for name in order
-        }
+        row = {"model": model, "tokens": tokens, "dtype": dtype}
+        yield row | {f"{name}, ms": 1e3 * seconds[name] for name in order}
 
 
 @table("Temporary memory")
 def memory():
     """Of the same programs. The last rows are compiled and not run."""
-    for model, tokens, dtype in CASES + ON_CPU * [
-        ("Qwen3-0.6B", 16_384, "bfloat16"),
-        ("Llama 3 8B", 65_536, "bfloat16"),
-    ]:
+    too_slow = [("Qwen3-0.6B", 16_384, "bfloat16"), ("Llama 3 8B", 65_536, "bfloat16")] if ON_CPU else []
+    for model, tokens, dtype in CASES + too_slow:
         programs = compiled_for(model, tokens, dtype)
         sizes = {f"{name}, MiB": round(temporary_mib(programs[name])) for name in programs if name != "three matmuls"}
         yield {"model": model, "tokens": tokens, "dtype": dtype} | sizes
@@ -183,9 +176,8 @@ def whole_step():
             return jnp.where(piece[1] >= 0, losses, 0).sum() / (batch[1] >= 0).sum()
 
         def add(total, piece):
-            return jax.tree.map(
-                lambda a, b: a + b.astype(jnp.float32), total, jax.value_and_grad(loss)(params, piece)
-            ), None
+            part = jax.value_and_grad(loss)(params, piece)
+            return jax.tree.map(lambda a, b: a + b.astype(jnp.float32), total, part), None
 
         zeros = jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.float32), (0.0, params))
         value, grads = jax.lax.scan(add, zeros, jax.tree.map(lambda x: x.reshape(pieces, rows, length), batch))[0]

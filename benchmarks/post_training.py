@@ -2,10 +2,6 @@
 
 import functools
 import importlib.util
-import os
-import types
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +9,7 @@ import numpy as np
 import optax
 
 import jaxloss
+from benchmarks import torch_peers
 from benchmarks.harness import main, table
 from benchmarks.shapes import HEADS
 from benchmarks.timing import race, temporary_mib
@@ -87,26 +84,6 @@ def full_divergence(head, teacher, labels, beta):
     return beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m), ()
 
 
-def liger_call(module, options, *arrays):
-    """Value and gradient of one of Liger's modules, whose first two arguments are the ones to differentiate."""
-    import liger_kernel.transformers
-    import torch
-
-    def tensor(x):
-        host, dtype = (np.float32, torch.bfloat16) if x.dtype == DTYPE else (np.int64, torch.int64)
-        return torch.from_numpy(np.array(x, host, order="C")).to("cuda", dtype)
-
-    loss_fn = getattr(liger_kernel.transformers, module)(**options)
-    tensors = [tensor(x).requires_grad_(i < 2) for i, x in enumerate(arrays)]
-
-    def call():
-        output = loss_fn(*tensors)
-        torch.autograd.grad(getattr(output, "loss", output), tensors[:2])
-        return types.SimpleNamespace(block_until_ready=torch.cuda.synchronize)
-
-    return call
-
-
 def contenders(fused, full, inputs, **options):
     """The compiled value and gradient of both losses, after a check that they agree."""
     programs = {
@@ -159,7 +136,8 @@ def metrics():
     """
 
     def liger(head, labels, on):
-        return liger_call("LigerFusedLinearCrossEntropyLoss", {"return_token_accuracy": on}, head[1].T, head[0], labels)
+        arrays = head[1].T, head[0], labels
+        return torch_peers.liger("LigerFusedLinearCrossEntropyLoss", *arrays, return_token_accuracy=on)
 
     yield from without_and_with("metrics", fused_cross_entropy, full_cross_entropy, liger if HAS_LIGER else None)
 
@@ -177,7 +155,7 @@ def divergence():
         if HAS_LIGER:
             heads = student[0], student[1].T, teacher[0], teacher[1].T
             for column, labels in {"Liger": dense, "Liger with 60% masked": sparse}.items():
-                calls[column] = liger_call("LigerFusedLinearJSD", {"jsd_beta": beta}, *heads, labels)
+                calls[column] = torch_peers.liger("LigerFusedLinearJSD", *heads, labels, jsd_beta=beta)
         yield SETTING | {"divergence": name, "beta": beta} | columns(race(calls, min_rounds=3), programs)
 
 

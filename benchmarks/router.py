@@ -2,10 +2,7 @@
 
 import functools
 import importlib.util
-import os
 import statistics
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +10,7 @@ import numpy as np
 
 import jaxloss
 from benchmarks import router_baselines as baselines
+from benchmarks import torch_peers
 from benchmarks.harness import main, table
 from benchmarks.shapes import ROUTERS
 from benchmarks.timing import race, temporary_mib
@@ -156,9 +154,8 @@ def beside_transformers():
     experts, k = ROUTERS[model]
     for tokens in token_counts():
         logits = random_logits(tokens, experts)
-        calls = prepare({"jaxloss": functools.partial(balance, k=k)}, logits)[1] | baselines.transformers_steps(
-            logits, k
-        )
+        _, calls = prepare({"jaxloss": functools.partial(balance, k=k)}, logits)
+        calls |= torch_peers.mixtral_balance(logits, k)
         check(calls, "jaxloss")
         yield describe(model, tokens) | {f"{name}, µs": 1e6 * time for name, time in race(calls).items()}
 

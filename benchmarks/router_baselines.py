@@ -1,10 +1,8 @@
 """The usual ways to write the balance loss of ``[tokens, experts]`` logits."""
 
-import importlib
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 
 def _balance(probabilities, counts, k):
@@ -45,38 +43,3 @@ def segment_sums(logits, document, documents, k):
         jax.ops.segment_sum(x, document, documents, indices_are_sorted=True) for x in (chosen, probabilities)
     )
     return (experts * k * (counts * sums).sum(-1) / jnp.square(counts.sum(-1))).mean()
-
-
-def transformers_steps(logits, k):
-    """Calls, eager and compiled, that give transformers' Mixtral loss over k, and its gradient."""
-    import torch
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    x = torch.tensor(np.asarray(logits), device=device, requires_grad=True)
-
-    def loss(x):
-        return load_balancing_loss_func((x,), x.shape[-1], k) / k
-
-    def step(loss):
-        value = loss(x)
-        return [_Pending(tensor.detach()) for tensor in (value, *torch.autograd.grad(value, x))]
-
-    torch.compiler.reset()
-    compiled = torch.compile(loss, dynamic=False)
-    return {"transformers": lambda: step(loss), "torch.compile": lambda: step(compiled)}
-
-
-class _Pending:
-    """A torch tensor that ``jax.block_until_ready`` can wait for."""
-
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-    def block_until_ready(self):
-        if self.tensor.is_cuda:
-            importlib.import_module("torch").cuda.synchronize()
-        return self
-
-    def __array__(self, dtype=None, copy=None):
-        return self.tensor.cpu().numpy().astype(dtype)
