@@ -1,6 +1,5 @@
 """The usual ways to write the balance loss of ``[tokens, experts]`` logits."""
 
-
 import jax
 import jax.numpy as jnp
 
