@@ -40,8 +40,8 @@ def on_shards(
     """Call ``local(split, *shards)`` on every device, and put its results together.
 
     Args:
-      local: returns a tuple of arrays, and closes over none. ``split[dim]`` are the mesh axes that split ``dim``. Its
-        arguments all vary over the same axes, and its results are made to. An argument may also be ``None``, or a
+      local: returns a tuple of arrays, and closes over no tracer. ``split[dim]`` are the mesh axes that split ``dim``.
+        Its arguments all vary over the same axes, and its results are made to. An argument may also be ``None``, or a
         pytree of arrays that share their dimensions.
       in_dims: a name for each dimension of each argument, or ``None`` for one that `local` needs whole. Where two
         dimensions ask for one mesh axis, the first gets it.
@@ -136,6 +136,8 @@ def _custom_partitioned(
     unnamed = (f"whole{i}" for i in itertools.count())
     factors = [[[dim or next(unnamed) for dim in dims] for dims in side] for side in (in_dims, out_dims)]
     rule = " -> ".join(", ".join(" ".join(dims) for dims in side) for side in factors)
-    call = custom_partitioning(lambda *args: body({}, *args))
+    # custom_partitioning refuses a body with constants, and jit keeps them inside.
+    whole = jax.jit(functools.partial(body, {}))
+    call = custom_partitioning(lambda *args: whole(*args))
     call.def_partition(partition, sharding_rule=rule)
     return call(*args, jax.numpy.asarray(np.frombuffer(identity, np.uint32)))
