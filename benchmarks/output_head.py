@@ -93,7 +93,7 @@ def check(result, expected, tolerance):
             raise SystemExit("jaxloss and optax disagree.")
 
 
-@table("Time", plot=["jaxloss, ms", "jaxloss with 60% ignored, ms", "optax, ms"])
+@table("Time", plot=["jaxloss, ms", "jaxloss with 60% ignored, ms", "optax, ms", "tokamax, ms"])
 def times():
     """Value and gradient of `linear_cross_entropy` on random inputs. optax is
     `softmax_cross_entropy_with_integer_labels` on `hidden @ kernel` in float32, and tokamax is its `chunked_xla`.
