@@ -14,13 +14,10 @@ def test_one_program_is_right_for_every_number_of_rows():
     from jaxloss.ops.head.hopper_splits import split_matmul
     from jaxloss.ops.mosaic import Mosaic
 
-    def store(tile, _, out):
-        tile.store(out, lambda columns: tile.values[:, columns])
-
     rng = np.random.default_rng(0)
     a, b = (rng.normal(size=(rows, 448)).astype(jnp.bfloat16) for rows in (384, 256))
     expected = a.astype(np.float64) @ b.astype(np.float64).T
     mosaic = Mosaic(multiprocessors=4, interpret=KERNEL == "interpret")
-    multiply = jax.jit(lambda a, b, count: split_matmul(mosaic, store, a, b, count))
+    multiply = jax.jit(lambda a, b, count: split_matmul(mosaic, a, b, count))
     for count in (1, 200, 384):  # in four parts, two and one
         assert_close(multiply(a, b, np.int32(count))[:count], expected[:count])

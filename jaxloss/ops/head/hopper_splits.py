@@ -1,6 +1,5 @@
 """A matmul whose result has too few tiles to fill the GPU, so that its contraction is cut into parts."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,8 +15,8 @@ _MOST_SPLITS, _ENOUGH_WAVES = 16, 8  # a wave is one tile on each multiprocessor
 _STEPS_PER_PART = 15  # writing a tile and reading it back moves 256 KiB, which on an H100 is worth this many steps
 
 
-def split_matmul(mosaic: Mosaic, epilogue: Callable[[Tile, Any, Any], None], a: Any, b: Any, count: Any) -> jax.Array:
-    """The first `count` rows of ``a @ b.T`` in float32. The `epilogue` stores a tile as it is.
+def split_matmul(mosaic: Mosaic, a: Any, b: Any, count: Any) -> jax.Array:
+    """The first `count` rows of ``a @ b.T`` in float32.
 
     Fewer rows leave room for more parts, so the number is chosen at run time, and the room can be small.
     """
@@ -25,9 +24,14 @@ def split_matmul(mosaic: Mosaic, epilogue: Callable[[Tile, Any, Any], None], a: 
     row_tiles, column_tiles, steps = rows // ROWS, pl.cdiv(width, COLUMNS), depth // DEPTH
     most = min(_ENOUGH_WAVES * mosaic.multiprocessors // (row_tiles * column_tiles), _MOST_SPLITS, steps)
 
+    def head_hidden_gradient(tile: Tile, _: Any, out: Any) -> None:  # profiles show this name
+        tile.store(out, lambda columns: tile.values[:, columns])
+
     def product(room: int, splits: Any) -> jax.Array:
         out = lax.empty((room * ROWS, width), jnp.float32)
-        return matmul(mosaic, epilogue, (a, b), (count, depth), (), out, jnp.float32, transposed=True, splits=splits)
+        return matmul(
+            mosaic, head_hidden_gradient, (a, b), (count, depth), (), out, jnp.float32, transposed=True, splits=splits
+        )
 
     if most <= 1:
         return product(row_tiles, 1)

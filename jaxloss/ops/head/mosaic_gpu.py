@@ -61,11 +61,7 @@ class KernelMatmuls(Matmuls):
         return self.vocabulary.put(odds, columns, values)
 
     def hidden_gradient(self, d_logits: jax.Array, count: jax.Array) -> jax.Array:
-        def head_hidden_gradient(tile: Tile, _: Any, out: Any) -> None:
-            tile.store(out, lambda columns: tile.values[:, columns])
-
-        product = split_matmul(self.mosaic, head_hidden_gradient, d_logits, self.kernel, _at_least_one(count))
-        return product[:, : self.shape[0]]
+        return split_matmul(self.mosaic, d_logits, self.kernel, _at_least_one(count))[:, : self.shape[0]]
 
     def zero_kernel_gradient(self) -> jax.Array:
         return lax.empty(self.kernel.shape, jnp.float32)  # the first chunk overwrites it
