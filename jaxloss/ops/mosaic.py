@@ -19,9 +19,10 @@ _INTERPRETED_MULTIPROCESSORS = 2  # the interpreter runs blocks in turn, and few
 
 def refuse_starved_interpreter(target: compat.Target) -> None:
     """Interpreting a kernel with several warpgroups takes a thread of the CPU client's, and each device holds one."""
-    if target.platform == "cpu" and 1 < target.devices >= max(
-        os.cpu_count() or 1, len(jax.local_devices(backend="cpu"))
-    ):
+    if target.platform != "cpu" or target.devices == 1:
+        return
+    threads = max(os.cpu_count() or 1, len(jax.local_devices(backend="cpu")))
+    if target.devices >= threads:
         raise ValueError(
             f"implementation is 'interpret', which could hang on all {target.devices} CPU devices at once. Leave one "
             "out of the mesh, or raise jax_num_cpu_devices."

@@ -137,7 +137,6 @@ def _custom_partitioned(
     factors = [[[dim or next(unnamed) for dim in dims] for dims in side] for side in (in_dims, out_dims)]
     rule = " -> ".join(", ".join(" ".join(dims) for dims in side) for side in factors)
     # custom_partitioning refuses a body with constants, and jit keeps them inside.
-    whole = jax.jit(functools.partial(body, {}))
-    call = custom_partitioning(lambda *args: whole(*args))
+    call = custom_partitioning(jax.jit(lambda *args: body({}, *args)))
     call.def_partition(partition, sharding_rule=rule)
     return call(*args, jax.numpy.asarray(np.frombuffer(identity, np.uint32)))
