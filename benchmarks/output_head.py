@@ -11,6 +11,7 @@ import optax
 import jaxloss
 from benchmarks import torch_peers
 from benchmarks.harness import main, table
+from benchmarks.heads import check, make_inputs
 from benchmarks.shapes import HEADS
 from benchmarks.timing import race, temporary_mib
 
@@ -62,17 +63,6 @@ def three_matmuls(hidden, kernel, labels):
     return logits @ kernel.T, hidden.T @ logits
 
 
-def make_inputs(model, tokens, dtype):
-    """A head; labels; and the same with 60% ignored."""
-    (width, vocab), keys = HEADS[model], jax.random.split(jax.random.key(0), 4)
-    head = (
-        jax.random.normal(keys[0], (tokens, width), dtype),
-        jax.random.normal(keys[1], (width, vocab), dtype) / width**0.5,
-    )
-    labels = jax.random.randint(keys[2], (tokens,), 0, vocab)
-    return head, labels, jnp.where(jax.random.permutation(keys[3], tokens) < 0.6 * tokens, -100, labels)
-
-
 @functools.cache
 def compiled_for(model, tokens, dtype):
     losses = {"jaxloss": with_jaxloss, "optax": masked(with_optax)}
@@ -86,13 +76,6 @@ def compiled_for(model, tokens, dtype):
     return {name: jax.jit(function).lower(*head, labels).compile() for name, function in functions.items()}
 
 
-def check(result, expected, tolerance):
-    for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
-        error = jnp.linalg.norm((got.astype(jnp.float32) - want.astype(jnp.float32)).ravel())
-        if not error <= tolerance * jnp.linalg.norm(want.astype(jnp.float32).ravel()):
-            raise SystemExit("jaxloss and optax disagree.")
-
-
 @table("Time", plot=["jaxloss, ms", "jaxloss with 60% ignored, ms", "optax, ms", "tokamax, ms"])
 def times():
     """Value and gradient of `linear_cross_entropy` on random inputs. optax is
@@ -104,7 +87,7 @@ def times():
         own = [name for name in programs if name.startswith("jaxloss")]
         expected = programs["optax"](*head, sparse)
         for name in own:
-            check(programs[name](*head, sparse), expected, 1e-5 if dtype == "float32" and ON_CPU else 1e-2)
+            check(programs[name](*head, sparse), expected, 1e-5 if dtype == "float32" and ON_CPU else 1e-2, "optax")
         calls = {f"{name} with 60% ignored": functools.partial(programs[name], *head, sparse) for name in own}
         calls |= {name: functools.partial(program, *head, labels) for name, program in programs.items()}
         if jax.default_backend() == "gpu" and importlib.util.find_spec("torch"):

@@ -11,26 +11,16 @@ import optax
 import jaxloss
 from benchmarks import torch_peers
 from benchmarks.harness import main, table
+from benchmarks.heads import check, make_inputs
 from benchmarks.shapes import HEADS
 from benchmarks.timing import race, temporary_mib
 
 ON_CPU = jax.default_backend() == "cpu"
 MODEL, TOKENS, DTYPE = ("Pythia-14M", 2048, jnp.float32) if ON_CPU else ("Qwen3-0.6B", 8192, jnp.bfloat16)
-WIDTH, VOCAB = HEADS[MODEL]
+_, VOCAB = HEADS[MODEL]
 HAS_LIGER = jax.default_backend() == "gpu" and importlib.util.find_spec("liger_kernel") is not None
 SETTING = {"model": MODEL, "tokens": TOKENS, "dtype": jnp.dtype(DTYPE).name}
 TEMPERATURE = 0.8
-
-
-def random_head(seed):
-    hidden_key, kernel_key = jax.random.split(jax.random.key(seed))
-    hidden = jax.random.normal(hidden_key, (TOKENS, WIDTH), DTYPE)
-    return hidden, jax.random.normal(kernel_key, (WIDTH, VOCAB), DTYPE) / WIDTH**0.5
-
-
-def random_labels(masked=0.0):
-    rng = np.random.default_rng(0)
-    return jnp.where(rng.permutation(TOKENS) < masked * TOKENS, -100, rng.integers(0, VOCAB, TOKENS))
 
 
 def full_logits(hidden, kernel):
@@ -91,9 +81,7 @@ def contenders(fused, full, inputs, **options):
         for name, loss in {"jaxloss": fused, "full logits": full}.items()
     }
     ours, theirs = ((loss, *grads) for (loss, _), grads in (program(*inputs) for program in programs.values()))
-    for got, want in zip(*optax.tree.cast((ours, theirs), jnp.float32), strict=True):
-        if not optax.tree.norm(got - want) <= (1e-4 if ON_CPU else 5e-2) * optax.tree.norm(want):
-            raise SystemExit(f"{fused.__name__} and {full.__name__} disagree with {options}.")
+    check(ours, theirs, 1e-4 if ON_CPU else 5e-2, f"{full.__name__} with {options}")
     return programs
 
 
@@ -108,7 +96,7 @@ def columns(seconds, programs):
 
 def without_and_with(option, fused, full, liger=None):
     """A row without `option` and a row with it. All the calls take turns, so that the rows can be compared."""
-    inputs = random_head(0), random_labels()
+    inputs = make_inputs(MODEL, TOKENS, DTYPE)[:2]
     programs = {on: contenders(fused, full, inputs, **{option: on}) for on in (False, True)}
     calls = {on: bound(programs[on], *inputs) | ({"Liger": liger(*inputs, on)} if liger else {}) for on in programs}
     seconds = race({(on, name): call for on in calls for name, call in calls[on].items()}, min_rounds=3)
@@ -147,7 +135,8 @@ def divergence():
     """Value and gradient of `linear_divergence` from a teacher of the student's width. The full logits take the same
     work whatever is masked, so they are timed once.
     """
-    student, teacher, dense, sparse = random_head(0), random_head(1), random_labels(), random_labels(0.6)
+    student, dense, sparse = make_inputs(MODEL, TOKENS, DTYPE)
+    teacher, *_ = make_inputs(MODEL, TOKENS, DTYPE, seed=1)
     for beta, name in {0.0: "forward KL", 1.0: "reverse KL", 0.5: "Jensen–Shannon"}.items():
         programs = contenders(fused_divergence, full_divergence, (student, teacher, sparse), beta=beta)
         calls = bound(programs, student, teacher, dense)
