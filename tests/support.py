@@ -1,12 +1,16 @@
 """Meshes, comparisons and HLO queries that many tests share."""
 
+import functools
 import math
 import re
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def make_mesh(kind=AxisType.Auto, **sizes):
@@ -57,3 +61,7 @@ def instructions(compiled, opcode):
 
 def matmuls(lowered):
     return lowered.as_text().count("stablehlo.dot_general")
+
+
+def python_blocks(page):
+    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8"))

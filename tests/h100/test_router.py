@@ -12,6 +12,7 @@ import pytest
 from h100.gpus import A100, compile_step, gpus, launches, needs_cuda
 from jax import P
 from jax.sharding import AxisType, NamedSharding
+from support import slow
 
 import jaxloss
 from benchmarks.router_baselines import rounds
@@ -19,7 +20,6 @@ from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_losses
 from jaxloss.ops import compat
 
 pytestmark = needs_cuda
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def launched(compiled):

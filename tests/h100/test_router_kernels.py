@@ -1,7 +1,6 @@
 """What the compilers make of the router's kernels for an H100, read from their PTX and from ptxas's report."""
 
 import ctypes
-import functools
 import itertools
 import re
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from h100.gpus import compile_step, gpus, launches, needs_cuda
+from support import slow
 
 from jaxloss.moe import cal_aux_loss, load_balancing_loss, router_losses, router_z_loss
 from jaxloss.ops.mosaic import Mosaic
@@ -17,7 +17,6 @@ from jaxloss.ops.router.op import MOST_EXPERTS, column_sums
 from jaxloss.ops.router.tiles import Tile
 
 pytestmark = needs_cuda
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 TOKENS = itertools.count(2**18)  # a kernel that was compiled before would print nothing
 
 

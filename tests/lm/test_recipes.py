@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import re
 import types
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import PartitionSpec as P
-from support import assert_close, in_float64, make_mesh, sharded
+from support import assert_close, in_float64, make_mesh, python_blocks, sharded
 
 import jaxloss
 
@@ -42,7 +41,7 @@ def page():
         is_constant = isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).isupper()
         return is_constant or isinstance(node, ast.Import | ast.FunctionDef)
 
-    code = ast.parse("\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", PAGE.read_text("utf-8"))))
+    code = ast.parse("\n".join(python_blocks(PAGE)))
     code.body = list(filter(is_definition, code.body))
     module = types.ModuleType("page")
     exec(compile(code, PAGE.name, "exec"), vars(module))

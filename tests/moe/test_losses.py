@@ -1,18 +1,16 @@
 """The balance loss and the z-loss on one device."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from moe import reference
 from moe.reference import assert_close, check, coin, each_implementation, evaluate, normal
+from support import slow
 
 import jaxloss
 from jaxloss.moe import load_balancing_loss, router_losses, router_z_loss
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 A, B = np.log([[0.9, 0.1], [0.1, 0.9]]).astype(np.float32)
 LOGITS, MASK = normal(2, 4, 9, 12), coin(4, 9) & (np.arange(4) != 2)[:, None]  # row 2 is all padding
 
