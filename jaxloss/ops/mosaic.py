@@ -1,20 +1,25 @@
-"""Launching Mosaic GPU kernels, on the GPU or in Pallas's interpreter."""
+"""Launching Mosaic GPU kernels, on the GPU or in Pallas's interpreter, alike on every version of JAX."""
 
 import dataclasses
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
+from jax._src.pallas.mosaic_gpu.core import SomeLayout as Layout
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # public from JAX 0.11
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import TiledLayout, core, utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss.core.types import PyTree
-from jaxloss.ops import mosaic_compat
-from jaxloss.ops.mosaic_compat import Layout
 from jaxloss.ops.op import ImplementationName
 from jaxloss.ops.target import Target
+
+_JAX_0_10 = jax.__version_info__ < (0, 11)
+COMPILES_FOR_AMPERE = not _JAX_0_10
+INTERPRETER_HAS_PIPELINES = jax.__version_info__ >= (0, 11, 2)
 
 _AMPERE, _HOPPER = 8, 9  # Ada's compute capability is 8.9
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter simulates one GPU for the whole process
@@ -87,7 +92,7 @@ class Mosaic:
             num_threads=warpgroups,
             thread_name="warpgroup" if warpgroups else None,
             kernel_name=name,
-            interpret=mosaic_compat.INTERPRETER_PARAMS if self.interpret else None,
+            interpret=InterpretGPUParams() if self.interpret else None,
             compiler_params=plgpu.CompilerParams(
                 approx_math=all(x.dtype.itemsize <= 4 for x in arrays + results),  # exp2 and log2 within 2 ulp
                 lowering_semantics=plgpu.LoweringSemantics.Lane,  # layouts are as named, rather than inferred
@@ -95,20 +100,32 @@ class Mosaic:
         )
 
         def update(refs: list[jax.Ref]) -> None:
-            mosaic_compat.taking_refs(kernel)(*arrays, *refs)
+            # Before JAX 0.11.1, the kernel's rule for vmap refuses Refs.
+            (kernel.fun if jax.__version_info__ < (0, 11, 1) else kernel)(*arrays, *refs)
 
         results = pl.run_state(update)(results) if in_place else kernel(*arrays)
         return jax.tree.unflatten(jax.tree.structure(outputs), results)
 
     def lay_out(self, x: jax.Array, layout: Layout) -> jax.Array:
-        return plgpu.layout_cast(x, layout) if self._has_layouts else x
+        """`x`, spread over a warpgroup's registers as `layout` says. JAX 0.10's interpreter has no layouts."""
+        return x if _JAX_0_10 and self.interpret else plgpu.layout_cast(x, layout)
 
     def load(self, ref: jax.Ref, layout: Layout) -> jax.Array:
-        return mosaic_compat.load(ref, layout) if self._has_layouts else ref[...]
+        where: tuple = (ref, ()) if _JAX_0_10 else (ref,)
+        return ref[...] if _JAX_0_10 and self.interpret else plgpu.load(*where, layout=layout, optimized=False)
 
-    @property
-    def _has_layouts(self) -> bool:
-        return mosaic_compat.INTERPRETER_HAS_LAYOUTS or not self.interpret
+    def store(self, ref: jax.Ref, value: jax.Array) -> None:
+        if hasattr(plgpu, "store"):
+            plgpu.store(ref, value, optimized=False)
+        else:
+            ref[...] = value
+
+
+def tiled_layout(tiles: Sequence[tuple[int, ...]], *, warp_dims: tuple[int, ...], lane_dims: tuple[int, ...]) -> Layout:
+    """A register layout whose last tile is a thread's vector. Its dimensions may have size 1."""
+    layout = TiledLayout(plgpu.Tiling(tuple(tiles)), warp_dims, lane_dims, vector_dim=-1, _check_canonical=False)
+    layout = layout.canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
 def _missing(target: Target, tensor_cores: bool) -> str | None:
@@ -116,21 +133,20 @@ def _missing(target: Target, tensor_cores: bool) -> str | None:
     generation = target.generation or _HOPPER  # where the GPU is unknown, the caller has vouched for it
     if target.platform != "cuda" or generation < _AMPERE or (tensor_cores and generation != _HOPPER):
         return "an NVIDIA Hopper GPU" if tensor_cores else "an NVIDIA Hopper, Ampere, Ada or Blackwell GPU"
-    if generation == _AMPERE and not mosaic_compat.COMPILES_FOR_AMPERE:
+    if generation == _AMPERE and not COMPILES_FOR_AMPERE:
         return "JAX 0.11 or newer on Ampere and Ada"
-    if generation == _AMPERE and mosaic_compat.assumed_generation() != _AMPERE:
+    # Mosaic writes code for the default device, and takes any other than a GPU for Hopper.
+    if generation == _AMPERE and (core if jax.__version_info__ < (0, 11, 2) else utils)._infer_arch()[0] != _AMPERE:
         return "an Ampere or Ada GPU to be the jax.default_device"
     return None
 
 
 def _check_interpreter(target: Target) -> None:
     """Raises an error unless the interpreter can run a kernel in which several warpgroups feed the tensor cores."""
-    if not mosaic_compat.INTERPRETER_HAS_PIPELINES:
+    if not INTERPRETER_HAS_PIPELINES:
         raise ValueError("implementation is 'interpret', which needs JAX 0.11.2 or newer. Pass None or 'xla'.")
     # It takes a thread of the CPU client's, and each device holds one.
-    if target.platform == "cpu" and target.devices >= max(
-        os.cpu_count() or 1, len(jax.local_devices(backend="cpu")), 2
-    ):
+    if target.platform == "cpu" and target.devices >= max(os.cpu_count() or 1, jax.local_device_count("cpu"), 2):
         raise ValueError(
             f"implementation is 'interpret', which could hang on all {target.devices} CPU devices at once. Leave one "
             "out of the mesh, or raise jax_num_cpu_devices."

@@ -98,4 +98,4 @@ def test_few_files_reach_into_jax():
     private = re.compile(r"jax\._src|jax\.interpreters|__version")
     sources = Path(registration.__file__).parents[1].rglob("*.py")
     found = {path.stem for path in sources if private.search(path.read_text("utf-8"))}
-    assert found <= {"registration", "target", "fusion", "mosaic_compat", "jaxprs"}
+    assert found <= {"registration", "target", "fusion", "mosaic", "jaxprs"}

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxloss
-from jaxloss.ops import mosaic_compat
+from jaxloss.ops import mosaic
 from jaxloss.ops.target import Target, pretend
 
 
@@ -20,9 +20,9 @@ def lower_head(implementation):
 
 
 def test_mosaic_has_the_private_names():
-    layout = mosaic_compat.tiled_layout(((32, 16), (8, 16), (4,)), warp_dims=(-5,), lane_dims=(-3, -2))
+    layout = mosaic.tiled_layout(((32, 16), (8, 16), (4,)), warp_dims=(-5,), lane_dims=(-3, -2))
     assert layout.args[1] == (-5,)
-    assert not mosaic_compat.INTERPRETER_PARAMS.detect_races
+    assert not mosaic.InterpretGPUParams().detect_races
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Mosaic writes code for the default device")

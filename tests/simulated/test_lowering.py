@@ -15,7 +15,7 @@ from simulated.head_cases import HeadCase
 from simulated.router_cases import RouterCase
 
 import jaxloss
-from jaxloss.ops.mosaic_compat import COMPILES_FOR_AMPERE
+from jaxloss.ops.mosaic import COMPILES_FOR_AMPERE
 from tools.ptxsim import A100, B200, H100, L4, RTX_5090, simulated
 
 pytestmark = needs_simulator

@@ -7,7 +7,7 @@ from h100.gpus import needs_simulator
 from simulated.head_cases import HeadCase
 from simulated.router_cases import RouterCase
 
-from jaxloss.ops.mosaic_compat import COMPILES_FOR_AMPERE
+from jaxloss.ops.mosaic import COMPILES_FOR_AMPERE
 from tools.ptxsim import A100, B200, L4, RTX_5090
 
 pytestmark = [needs_simulator, pytest.mark.slow]
