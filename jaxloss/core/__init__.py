@@ -1,10 +1,10 @@
 """What every loss is built from: sums and counts, and their reduction over a mesh."""
 
-from jaxloss.core.means import Mean, Regularizer, masked_mean, mean_global_loss, regularizer
+from jaxloss.core.means import Mean, Regularizer, masked_mean, regularizer
 from jaxloss.core.partial_loss import PartialLoss
 from jaxloss.core.reductions import Maximum, Minimum, Sum, masked_max, masked_min, masked_sum
 from jaxloss.core.term_trees import compute, merge
-from jaxloss.core.tokens import count_global_tokens, count_loss_token
+from jaxloss.core.tokens import count_global_tokens, count_loss_token, mean_global_loss
 
 __all__ = [
     "Maximum",

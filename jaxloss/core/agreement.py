@@ -9,8 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.mesh import Axes
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import Axes, PyTree
 
 _SAMPLES = 16
 
@@ -31,18 +30,14 @@ def samples_agree(arrays: Sequence[ArrayLike], axes: Axes) -> jax.Array:
 
 def sums_agree(tree: PyTree, axes: Axes) -> jax.Array:
     """Whether each array of `tree` has exactly the same sum along `axes`."""
-    if not (sums := [jnp.nan_to_num(x).sum(dtype=jnp.float32) for x in jax.tree.leaves(tree) if _is_number(x)]):
-        return jnp.asarray(True)
-    lowest, highest = _bounds(stack := jnp.stack(sums), stack, axes)
-    return ~(highest > lowest).any()
+    sums = [jnp.nan_to_num(x).sum(dtype=jnp.float32) for x in jax.tree.leaves(tree) if _is_number(x)]
+    return identical(sums, axes) if sums else jnp.asarray(True)
 
 
 def identical(tree: PyTree, axes: Axes) -> jax.Array:
     """Whether every entry of `tree`, as int32 or float32, has the same bits along `axes`."""
-    leaves = jax.tree.leaves(mesh.vary(tree, axes))
-    words = jnp.concatenate(
-        [(x if x.dtype == jnp.int32 else x.astype(jnp.float32).view(jnp.int32)).ravel() for x in leaves]
-    )
+    leaves = map(jnp.ravel, jax.tree.leaves(mesh.vary(tree, axes)))
+    words = jnp.concatenate([x if x.dtype == jnp.int32 else x.astype(jnp.float32).view(jnp.int32) for x in leaves])
     highest, inverted_lowest = lax.pmax(jnp.stack([words, ~words]), axes)
     return (highest == ~inverted_lowest).all()
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxloss.core.linearity import constant
+from jaxloss.core.types import Tree
 
 Values = TypeVar("Values", jax.Array, np.ndarray)
 Kind = Literal["boolean", "integer", "floating-point"]
@@ -58,8 +59,7 @@ def check_option(name: str, value: object, options: tuple[str | None, ...]) -> N
 
 def check_values(name: str, array: ArrayLike, is_valid: Callable[[np.ndarray], np.ndarray], wanted: str) -> None:
     """Refuse an `array` that can be read now and has an invalid entry. A traced one is left to `nan_unless`."""
-    known = concrete(array) if isinstance(array, jax.Array) else np.asarray(array)
-    if known is not None and (bad := known[~is_valid(known)]).size:
+    if (known := concrete(array)) is not None and (bad := known[~is_valid(known)]).size:
         raise ValueError(f"{name} holds {bad[0]}, but must be {wanted}.")
 
 
@@ -102,10 +102,17 @@ def sanitize_weights(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
     return weights * nan_unless(is_amount(weights), dtype)
 
 
-def concrete(array: jax.Array) -> np.ndarray | None:
+def concrete(array: ArrayLike) -> np.ndarray | None:
     """The values of `array`, if this process can read them now."""
-    readable = not isinstance(array, jax.core.Tracer) and (array.is_fully_addressable or array.is_fully_replicated)
-    return np.asarray(array) if readable else None
+    if isinstance(array, jax.core.Tracer):
+        return None
+    is_remote = isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated)
+    return None if is_remote else np.asarray(array)
+
+
+def is_inexact(x: object) -> bool:
+    """Whether `x` is an array that can have a gradient."""
+    return hasattr(x, "dtype") and hasattr(x, "ndim") and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def accumulation_dtype(*dtypes: DTypeLike) -> np.dtype:
@@ -119,3 +126,8 @@ def nan_unless(valid: jax.Array | bool, dtype: DTypeLike) -> jax.Array:
     # Selecting from a NaN constant would trip jax_debug_nans on valid input.
     one_or_zero = jnp.asarray(valid, dtype)
     return one_or_zero / one_or_zero
+
+
+def spoil(tree: Tree, valid: jax.Array | bool) -> Tree:
+    """`tree`, with NaN for every float unless `valid`."""
+    return jax.tree.map(lambda x: x * nan_unless(valid, x.dtype) if valid is not True and is_inexact(x) else x, tree)

@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Generic, Protocol, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 from jax.interpreters import partial_eval
@@ -15,7 +15,6 @@ if TYPE_CHECKING:  # importing jax.extend imports Pallas
 Equation: TypeAlias = "JaxprEqn"
 Program: TypeAlias = "Jaxpr"
 Atom: TypeAlias = "Var | Literal"
-Item = TypeVar("Item")
 
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "shard_map"})
 """Primitives that run their one body once on each device, and whose operands and results are exactly the body's."""
@@ -107,43 +106,34 @@ def shape_of(var: Atom) -> tuple[int, ...]:
     return getattr(var.aval, "shape", ())
 
 
-class _Joinable(Protocol):
-    def __or__(self, other: Self, /) -> Self: ...
-
-
-Fact = TypeVar("Fact", bound=_Joinable)
-
-
-class Analysis(Generic[Fact]):
-    """A forward analysis. Facts are hashable and join with ``|``, and a subclass says what a primitive makes of them.
+class Analysis:
+    """A forward analysis. A value's fact is a set of bits, and a subclass says what a primitive makes of them.
 
     A primitive that holds a jaxpr which this class does not know how to follow is an error.
     """
 
-    nothing: Fact
-
     def __init__(self) -> None:
-        self._known: dict[tuple[Program, tuple[Fact, ...]], list[Fact]] = {}
+        self._known: dict[tuple[Program, tuple[int, ...]], list[int]] = {}
 
-    def primitive(self, eqn: Equation, inputs: list[Fact]) -> list[Fact]:
+    def primitive(self, eqn: Equation, inputs: list[int]) -> list[int]:
         """The facts of the results of a kernel, or of an equation that holds no jaxpr."""
         return [self.join(inputs)] * len(eqn.outvars)
 
-    def constant(self, var: Atom) -> Fact:
+    def constant(self, var: Atom) -> int:
         """The fact of a literal, or of a value that the traced function closed over."""
-        return self.nothing
+        return 0
 
-    def join(self, facts: Sequence[Fact]) -> Fact:
-        return functools.reduce(operator.or_, facts) if facts else self.nothing
+    def join(self, facts: Sequence[int]) -> int:
+        return functools.reduce(operator.or_, facts, 0)
 
-    def run(self, jaxpr: Program, inputs: Sequence[Fact]) -> list[Fact]:
+    def run(self, jaxpr: Program, inputs: Sequence[int]) -> list[int]:
         """The facts of the results of `jaxpr`, given those of its arguments."""
         if (key := (jaxpr, tuple(inputs))) in self._known:  # the layers of a model often share one jaxpr
             return self._known[key]
-        facts: dict[Atom, Fact] = {var: self.constant(var) for var in jaxpr.constvars}
+        facts: dict[Atom, int] = {var: self.constant(var) for var in jaxpr.constvars}
         facts.update(zip(jaxpr.invars, inputs, strict=True))
 
-        def read(var: Atom) -> Fact:
+        def read(var: Atom) -> int:
             return self.constant(var) if is_literal(var) else facts[var]
 
         for eqn in jaxpr.eqns:
@@ -155,7 +145,7 @@ class Analysis(Generic[Fact]):
             facts.update(zip(eqn.outvars, self.equation(eqn, operands), strict=True))
         return self._known.setdefault(key, list(map(read, jaxpr.outvars)))
 
-    def equation(self, eqn: Equation, inputs: list[Fact]) -> list[Fact]:
+    def equation(self, eqn: Equation, inputs: list[int]) -> list[int]:
         name = eqn.primitive.name
         if name == "optimization_barrier":
             return inputs
@@ -179,7 +169,7 @@ class Analysis(Generic[Fact]):
         inner = self.join([fact for body in held for fact in self.run(body, [self.join(inputs)] * len(body.invars))])
         return self.primitive(eqn, [fact | inner for fact in inputs])
 
-    def _scan(self, eqn: Equation, body: Program, inputs: list[Fact]) -> list[Fact]:
+    def _scan(self, eqn: Equation, body: Program, inputs: list[int]) -> list[int]:
         constants, carry, stacks = scan_operands(eqn, body, inputs)
         while True:
             results = self.run(body, constants + carry + stacks)
@@ -187,7 +177,7 @@ class Analysis(Generic[Fact]):
             if carry == before:
                 return carry + results[len(carry) :]
 
-    def _while(self, eqn: Equation, inputs: list[Fact]) -> list[Fact]:
+    def _while(self, eqn: Equation, inputs: list[int]) -> list[int]:
         start = eqn.params["cond_nconsts"]
         end = start + eqn.params["body_nconsts"]
         carry = inputs[end:]
@@ -199,7 +189,7 @@ class Analysis(Generic[Fact]):
                 return carry
 
 
-def scan_operands(eqn: Equation, body: Program, inputs: list[Item]) -> tuple[list[Item], list[Item], list[Item]]:
+def scan_operands(eqn: Equation, body: Program, inputs: list[int]) -> tuple[list[int], list[int], list[int]]:
     """`inputs`, one for each operand of a ``scan``, as those of its constants, of its carry and of its stacks."""
     # The parameters that count them differ between versions of JAX, but only stacks gain an axis.
     carried, end = _same_rank(eqn.outvars, body.outvars), _same_rank(eqn.invars, body.invars)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from typing import TYPE_CHECKING, Self
 
 import jax
@@ -12,21 +11,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxloss.core import agreement, mesh
-from jaxloss.core.checks import (
-    Values,
-    accumulation_dtype,
-    as_array,
-    as_scalar,
-    as_weights,
-    check_shape,
-    concrete,
-    nan_unless,
-    sanitize_weights,
-)
+from jaxloss.core.checks import accumulation_dtype, as_array, as_scalar, as_weights, nan_unless, sanitize_weights
 from jaxloss.core.groups import Groups, as_groups
-from jaxloss.core.mesh import Axes
 from jaxloss.core.partial_loss import PartialLoss, Term, refuse_stacked, share_of
 from jaxloss.core.tally import Tally, read_off
+from jaxloss.core.types import Axes
 
 
 def divide(total: jax.Array, count: jax.Array) -> jax.Array:
@@ -166,62 +155,6 @@ def regularizer(value: ArrayLike) -> Regularizer:
 @functools.partial(jax.jit, inline=True)
 def _regularizer(value: jax.Array) -> Regularizer:
     return Regularizer.of(total=value, weight=np.ones((), value.dtype))
-
-
-def mean_global_loss(
-    loss: ArrayLike, micro_batch_tokens: ArrayLike, total_tokens: ArrayLike, fsdp_size: ArrayLike
-) -> jax.Array:
-    """Rescale one micro-batch's mean loss: ``loss * micro_batch_tokens / total_tokens * fsdp_size``, in its dtype.
-
-    It is a port for loops that already work this way. New code needs only `value_and_grad`.
-
-    Args:
-      loss: the mean over this micro-batch's tokens.
-      micro_batch_tokens: their number. If it is 0 the result is 0, even when `loss` is NaN.
-      total_tokens: the number in the whole step. If it is not positive, `loss` is returned. Otherwise it must be at
-        least `micro_batch_tokens`.
-      fsdp_size: the number of pieces that the caller's loop averages gradients over.
-
-    >>> print(mean_global_loss(4.0, 1, 4, 1) + mean_global_loss(1.0, 3, 4, 1))
-    1.75
-    """
-    loss = as_array("loss", loss, "floating-point")
-    tokens = _as_count("micro_batch_tokens", micro_batch_tokens)
-    pieces = _as_count("fsdp_size", fsdp_size)
-    if (known := _known(tokens)) is not None and not known >= 0:
-        raise ValueError(f"micro_batch_tokens is {micro_batch_tokens}, but must not be negative.")
-    if (known := _known(pieces)) is not None and not known > 0:
-        raise ValueError(f"fsdp_size is {fsdp_size}, but must be positive.")
-    total = _as_count("total_tokens", total_tokens)
-    if (known := _known(tokens)) is not None and (whole := _known(total)) is not None and _exceeds(known, whole):
-        raise ValueError(f"micro_batch_tokens is {known}, but total_tokens, which must include them, is only {whole}.")
-    return _mean_global_loss(loss, tokens, total, pieces)
-
-
-@jax.jit
-def _mean_global_loss(loss: jax.Array, *counts: ArrayLike) -> jax.Array:
-    dtype = accumulation_dtype(loss.dtype)
-    tokens, total, pieces = (lax.stop_gradient(jnp.asarray(count, dtype)) for count in counts)
-    scale = jnp.where(total <= 0, 1, divide(tokens, total) * pieces)
-    scale *= nan_unless((tokens >= 0) & (pieces > 0) & ~_exceeds(tokens, total), dtype)
-    return (jnp.where(scale == 0, 0, loss).astype(dtype) * scale).astype(loss.dtype)
-
-
-def _exceeds(tokens: Values, total: Values) -> Values:
-    return (total > 0) & (tokens > total * (1 + 1e-5))  # sums of weights depend a little on their order
-
-
-def _as_count(name: str, value: object) -> float | jax.Array:
-    """Host numbers stay on the host, as floats, since a step's tokens may not fit int32."""
-    if isinstance(value, numbers.Real):
-        return float(value)
-    count = as_array(name, value)
-    check_shape(name, count, (), "a scalar")
-    return count
-
-
-def _known(count: float | jax.Array) -> np.ndarray | None:
-    return np.asarray(count) if isinstance(count, float) else concrete(count)
 
 
 def as_values_and_weights(values: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:

@@ -5,17 +5,14 @@ and layers share one. So a jaxpr's values are numbered, alike where they are pro
 """
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from jaxloss.core import jaxprs
 
-if TYPE_CHECKING:
-    from jax.extend.core import Jaxpr, JaxprEqn
-
 _FOLLOWED = jaxprs.CALLS | {"cond", "scan"}
+_ZEROS = 0  # the number of all zeros, which count no token
 
 
 @jax.jit
@@ -23,20 +20,18 @@ def note_merged_counts(first: jax.Array, second: jax.Array, merged: jax.Array) -
     """Leaves an equation for `refuse_same_tokens` to find. It computes nothing."""
 
 
-def refuse_same_tokens(jaxpr: "Jaxpr") -> None:
+def refuse_same_tokens(jaxpr: jaxprs.Program) -> None:
     """Raise a ``ValueError`` if `jaxpr`, with its dead code, notes a merge of counts from one mask, or from none."""
     if any(map(_is_note, jaxprs.equations(jaxpr))):
         numbering = _Numbering()
         numbering.run(jaxpr, [numbering.number(var) for var in jaxpr.invars])
 
 
-def _is_note(eqn: "JaxprEqn") -> bool:
+def _is_note(eqn: jaxprs.Equation) -> bool:
     return eqn.params.get("name") == "note_merged_counts"
 
 
-class _Numbering(jaxprs.Analysis[int]):
-    nothing = 0  # the number of zeros, which count no token
-
+class _Numbering(jaxprs.Analysis):
     def __init__(self) -> None:
         super().__init__()
         self._numbers: dict[Hashable, int] = {}
@@ -49,24 +44,24 @@ class _Numbering(jaxprs.Analysis[int]):
         if not jaxprs.is_literal(var) or jaxprs.shape_of(var):
             return self.number(id(getattr(var, "val", var)))
         value = np.asarray(getattr(var, "val", None)).item()
-        return self.number("literal", value) if value else self.nothing
+        return self.number("literal", value) if value else _ZEROS
 
     def join(self, facts: Sequence[int]) -> int:
         joined = self.number("any of", *facts)
         self._parts[joined] = {joined}.union(*(self._parts.get(fact, ()) for fact in facts))
         return joined
 
-    def primitive(self, eqn: "JaxprEqn", inputs: list[int]) -> list[int]:
+    def primitive(self, eqn: jaxprs.Equation, inputs: list[int]) -> list[int]:
         name = eqn.primitive.name
-        if name == "pvary" or (name in ("broadcast_in_dim", "convert_element_type") and inputs == [self.nothing]):
+        if name == "pvary" or (name in ("broadcast_in_dim", "convert_element_type") and inputs == [_ZEROS]):
             return inputs
         origin = self.number(eqn.primitive, *eqn.params.items(), *inputs, object() if eqn.effects else None)
         return [self.number(origin, index) for index in range(len(eqn.outvars))]
 
-    def equation(self, eqn: "JaxprEqn", inputs: list[int]) -> list[int]:
+    def equation(self, eqn: jaxprs.Equation, inputs: list[int]) -> list[int]:
         if not _is_note(eqn):
             return (super().equation if eqn.primitive.name in _FOLLOWED else self.primitive)(eqn, inputs)
-        first, second = (self._parts.get(count, {count} - {self.nothing}) for count in inputs[:2])
+        first, second = (self._parts.get(count, {count} - {_ZEROS}) for count in inputs[:2])
         if first & second:
             raise ValueError(
                 "loss_fn merges balance losses that have the same mask, or none, so they may be different layers. One "
@@ -77,7 +72,7 @@ class _Numbering(jaxprs.Analysis[int]):
         self._parts[inputs[2]] = first | second
         return []
 
-    def _scan(self, eqn: "JaxprEqn", body: "Jaxpr", inputs: list[int]) -> list[int]:
+    def _scan(self, eqn: jaxprs.Equation, body: jaxprs.Program, inputs: list[int]) -> list[int]:
         """Two iterations show what every one shares."""
         constants, carry, stacks = jaxprs.scan_operands(eqn, body, inputs)
         seen = []

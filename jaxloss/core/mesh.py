@@ -5,18 +5,13 @@ a named ``vmap`` it does not: those axes are *untracked*, and the caller has to 
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh
 
-from jaxloss.core.types import PyTree
-
-AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
-Axes: TypeAlias = tuple[Hashable, ...]
-Tree = TypeVar("Tree")
+from jaxloss.core.types import Axes, AxisName, PyTree, Tree
 
 
 def manual_axes() -> Axes:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import ClassVar, NoReturn, Self, TypeGuard, TypeVar
+from typing import ClassVar, NoReturn, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxloss.core import agreement, linearity, mesh, pytrees
-from jaxloss.core.checks import accumulation_dtype, as_scalar, nan_unless
-from jaxloss.core.mesh import Axes, AxisName
+from jaxloss.core.checks import accumulation_dtype, as_scalar, is_inexact, spoil
 from jaxloss.core.tally import Peak, Tally, read_off
+from jaxloss.core.types import Axes, AxisName
 
 Term = TypeVar("Term", bound="PartialLoss")
 
@@ -82,9 +82,10 @@ class PartialLoss:
         """The piece with these totals."""
         if missing := [name for name in (*cls.sums, *cls.counts) if name not in totals]:
             raise TypeError(f"{cls.__name__}.of needs {missing} too, since its sums and counts name them.")
-        for count in (x for name in cls.counts if _is_traced_float(x := totals[name])):
-            totals |= {name: linearity.tied_to(x, count) for name in cls.sums if _is_float(x := totals[name])}
-        return cls({name: Tally.of(x if name in cls.sums else _no_gradient(x)) for name, x in totals.items()})
+        for count in (x for name in cls.counts if isinstance(x := totals[name], jax.core.Tracer) and is_inexact(x)):
+            totals |= {n: linearity.tied_to(jnp.asarray(x), count) for n in cls.sums if is_inexact(x := totals[n])}
+        fixed = {name: x for name, x in totals.items() if name not in cls.sums and isinstance(x, jax.Array)}
+        return cls({name: Tally.of(x) for name, x in (totals | jax.lax.stop_gradient(fixed)).items()})
 
     def compute(self, axis_name: AxisName = None) -> jax.Array:
         """The loss over all devices, or 0 if nothing was counted. `axis_name` is as for `all_reduce`."""
@@ -194,6 +195,10 @@ def map_tallies(term: Term, function: Callable[[Tally], Tally]) -> Term:
     return dataclasses.replace(term, tallies={name: function(tally) for name, tally in _addable(term).items()})
 
 
+def float_count(term: PartialLoss) -> jax.Array:
+    return term.tallies[term.counts[0]].to_float(float)
+
+
 def refuse_stacked(term: PartialLoss) -> None:
     """Raise a ``ValueError`` if `term` is a stack of terms."""
     if shape := jnp.shape(term.tallies[term.counts[0]].high):
@@ -216,24 +221,9 @@ def _nonlinearity(term: PartialLoss, *, allow_offset: bool) -> str | None:
     return linearity.nonlinearity(term.formula, sums, counts, allow_offset=allow_offset)
 
 
-def _is_float(total: object) -> TypeGuard[jax.Array]:
-    return isinstance(total, jax.Array) and jnp.issubdtype(total.dtype, jnp.floating)
-
-
-def _is_traced_float(total: object) -> TypeGuard[jax.Array]:
-    return isinstance(total, jax.core.Tracer) and _is_float(total)
-
-
 def _addable(term: PartialLoss) -> dict[str, Tally]:
     """The totals, less any maximum of nothing, which is 0 in a term of zeros and would beat negative values."""
-    count = term.tallies[term.counts[0]]
-    return {
-        name: t.only_if(count.to_float(float) != 0) if isinstance(t, Peak) else t for name, t in term.tallies.items()
-    }
-
-
-def _no_gradient(total: ArrayLike) -> ArrayLike:
-    return jax.lax.stop_gradient(total) if isinstance(total, jax.Array) else total
+    return {name: t.only_if(float_count(term) != 0) if isinstance(t, Peak) else t for name, t in term.tallies.items()}
 
 
 def _formula_arguments(piece: PartialLoss, whole: PartialLoss) -> dict[str, jax.Array]:
@@ -273,6 +263,5 @@ def _as_part_beside(term: Term, other: Term) -> Term:
     if axes := mesh.without(mesh.varying_axes(other), mesh.varying_axes(term)):  # or a later sum would count its copies
         term = map_tallies(term, lambda tally: mesh.vary(tally, axes).only_if(mesh.is_first(axes)))
     if axes := mesh.without(other.shared_axes, term.shared_axes):  # a running total, or else a piece that is not whole
-        valid = agreement.identical(term, axes)
-        term = jax.tree.map(lambda word: word * nan_unless(valid, word.dtype) if _is_float(word) else word, term)
+        term = spoil(term, agreement.identical(term, axes))
     return term

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxloss.core import mesh, pytrees
 from jaxloss.core.checks import accumulation_dtype, concrete
-from jaxloss.core.mesh import Axes
+from jaxloss.core.types import Axes
 
 # Low words this small can be summed over 32,768 devices, and the pair counts to 2⁴⁷.
 _LOW_BITS = 16

@@ -5,9 +5,8 @@ from typing import TypeGuard
 
 import jax
 
-from jaxloss.core.mesh import AxisName
 from jaxloss.core.partial_loss import PartialLoss
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import AxisName, PyTree
 
 
 def is_term(node: object) -> TypeGuard[PartialLoss]:

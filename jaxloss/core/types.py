@@ -1,6 +1,10 @@
-"""Names for what Python's types cannot describe."""
+"""Names for types that the whole package uses."""
 
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Any, TypeAlias, TypeVar
 
 PyTree: TypeAlias = Any
 """A nest of containers that JAX can flatten, whose structure only the caller knows."""
+Tree = TypeVar("Tree")
+Axes: TypeAlias = tuple[Hashable, ...]
+AxisName: TypeAlias = Hashable | Axes | None

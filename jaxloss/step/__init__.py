@@ -1,6 +1,6 @@
 """A step's loss and gradient, over micro-batches and devices."""
 
-from jaxloss.step.rows import per_row
+from jaxloss.step.cut import per_row
 from jaxloss.step.value_and_grad import value_and_grad
 from jaxloss.step.whole_batch import whole_batch
 

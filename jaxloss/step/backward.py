@@ -13,15 +13,13 @@ _SIDE_BY_SIDE = ("add", "add_any", "concatenate", "dynamic_update_slice", "scatt
 _CHOICES = ("sub", "max", "min", "select_n")
 
 
-class Backward(Analysis[int]):
+class Backward(Analysis):
     """A true gradient is a multiple of the cotangent, so it holds nothing `OTHER`.
 
     Attributes:
       gradients: the fact of each parameter's gradient.
       sends: the name of each collective over `axis` that takes a cotangent, with its operand's shape.
     """
-
-    nothing = 0
 
     def __init__(self, jaxpr: Program, axis: Hashable = None) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
-"""Cutting a batch into micro-batches, and looping over them."""
+"""Cutting a batch into micro-batches, and putting what they return back in the order of its rows."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxloss.core import pytrees
 from jaxloss.core.types import PyTree
 
 Carry = TypeVar("Carry")
@@ -30,6 +32,8 @@ class Cut:
         self._leaves, self._structure = jax.tree.flatten(batch)
         # A batch that is not cut may hold anything, and only its arrays can be traced.
         self.arrays: PyTree = [x if isinstance(x, jax.Array | np.ndarray | float) else None for x in self._leaves]
+        self.sizes = sorted({x.shape[0] // microbatches for x in self._leaves if getattr(x, "shape", ())})
+        """How many rows the leaves of a micro-batch have."""
         if microbatches > 1:
             _check_rows(batch, microbatches)
             self.arrays = [
@@ -56,6 +60,19 @@ class Cut:
         carry, output = body(carry, FIRST)
         return carry, stack_of_one(output)
 
+    def check_result(self, name: str, array: jax.Array, remedy: str) -> None:
+        """Refuse an `array` that cannot be put back in the batch's order."""
+        if (shape := jnp.shape(array))[:1] not in [(size,) for size in self.sizes]:
+            rows = " or ".join(map(str, self.sizes)) or "absent"
+            raise ValueError(
+                f"{name} has shape {shape}, but its axis 0 must run over the micro-batch's {rows} rows{remedy}"
+            )
+
+    def check_marked(self, aux: PyTree) -> None:
+        for path, node in jax.tree.leaves_with_path(aux, is_leaf=_is_marked):
+            for inner, leaf in jax.tree.leaves_with_path(node.values) if _is_marked(node) else ():
+                self.check_result(f"aux{jax.tree_util.keystr((*path, *inner))}", leaf, ", as per_row says.")
+
 
 def stack_of_one(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.expand_dims(x, 0), tree)
@@ -64,6 +81,49 @@ def stack_of_one(tree: PyTree) -> PyTree:
 def interleave(stack: jax.Array) -> jax.Array:
     """A stack of micro-batches as the rows that they were cut from."""
     return jnp.swapaxes(stack, 0, 1).reshape(stack.shape[0] * stack.shape[1], *stack.shape[2:])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PerRow:
+    """What `per_row` returns."""
+
+    values: PyTree
+
+
+pytrees.register(PerRow, ("values",))
+
+
+def per_row(x: PyTree) -> PerRow:
+    """Mark a part of ``aux`` to come back from the step in the batch's own row order, not stacked per micro-batch.
+
+    Inside ``shard_map`` the result has this device's rows, so give it the batch's spec in ``out_specs``.
+
+    Args:
+      x: an array, or a pytree of arrays, whose axis 0 runs over the rows of the micro-batch.
+
+    Returns:
+      A marker that the step removes. Where you call ``loss_fn`` yourself, its ``.values`` is `x`.
+
+    Examples:
+      >>> import jaxloss
+      >>> def loss_fn(w, rows):
+      ...     return jaxloss.masked_mean(w * rows), per_row(10 * rows)
+      >>> (_, scores), _ = jaxloss.value_and_grad(loss_fn, microbatches=2, has_aux=True)(1.0, jnp.arange(4.0))
+      >>> print(scores)
+      [ 0. 10. 20. 30.]
+    """
+    return PerRow(x)
+
+
+def in_row_order(aux: PyTree) -> PyTree:
+    """`aux`, with each marked stack of micro-batches as one array of rows."""
+    return jax.tree.map(
+        lambda node: jax.tree.map(interleave, node.values) if _is_marked(node) else node, aux, is_leaf=_is_marked
+    )
+
+
+def _is_marked(node: object) -> bool:
+    return isinstance(node, PerRow)
 
 
 def _check_rows(batch: PyTree, microbatches: int) -> None:

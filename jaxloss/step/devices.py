@@ -2,47 +2,50 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxloss.core import agreement, mesh
-from jaxloss.core.mesh import Axes
+from jaxloss.core.checks import spoil
 from jaxloss.core.partial_loss import PartialLoss, map_tallies, replicated_over, share_of
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import Axes, PyTree
 from jaxloss.step.axes import Along
 from jaxloss.step.cut import Index
-from jaxloss.step.gradients import spoil
-from jaxloss.step.placement import Placement
+from jaxloss.step.passes import Passes
 from jaxloss.step.probe import ROWS, Probe
+from jaxloss.step.refusals import check_terms
 from jaxloss.step.varying import BY_SHARDS, UNDECLARED
 
 
-@dataclasses.dataclass(frozen=True)
 class Reduction:
     """The sum over pieces, in which whatever several devices hold is counted once.
 
     A step types its parameters as varying over the batch axes, so that each device accumulates a gradient of its own
-    and one all-reduce ends the step. That also hides which terms are mere copies along some axis, so `plan` reads this
-    off a trace with the parameters as the caller typed them.
+    and one all-reduce ends the step. That also hides which terms are mere copies along some axis, so that is read off
+    the `probe`, whose parameters are as the caller typed them. Only a step of one piece, on no mesh, can do without it.
+
+    Attributes:
+      axes: the axes that terms are summed over.
+      along: what lies along each of them.
+      copies: for each term, those of them along which every device holds the same value.
     """
 
-    placement: Placement
-    along: dict[Hashable, Along] = dataclasses.field(default_factory=dict)
-    """The axes that terms are summed over."""
-    copies: dict[str, Axes] = dataclasses.field(default_factory=dict)
-    """For each term, those of them along which every device holds the same value."""
-
-    @classmethod
-    def plan(cls, probe: Probe, placement: Placement) -> Self:
+    def __init__(self, passes: Passes, probe: Probe | None, *, has_totals: bool = False) -> None:
+        self.placement = placement = passes.placement
+        self.axes: Axes = ()
+        self.along: dict[Hashable, Along] = {}
+        self.copies: dict[str, Axes] = {}
+        if probe is None:
+            return
+        check_terms(passes, has_totals=has_totals)
         named, untracked, by_default = placement.named, placement.untracked, placement.axis_name is None
         along = {axis: Along(axis, probe, placement) for axis in mesh.union(named, untracked, mesh.manual_axes())}
         in_use = mesh.union(mesh.among(named, placement.batch_axes + untracked), mesh.varying_axes(probe.terms))
-        axes = mesh.union(mesh.among(named, in_use), [axis for axis in along if along[axis].sends_gradients])
+        self.axes = axes = mesh.union(mesh.among(named, in_use), [a for a in along if along[a].sends_gradients])
+        self.along = {axis: along[axis] for axis in axes}
         watched = mesh.union(axes, mesh.manual_axes() if by_default else ())
 
-        copies = {}
         for name, term in probe.terms.items():
             unseen = tuple(axis for axis in untracked if along[axis].differs(name))
             varying = mesh.among(mesh.varying_axes(term) + unseen, watched)
@@ -53,12 +56,7 @@ class Reduction:
             parts = tuple(axis for axis in varying if along[axis].differs(name))
             if not probe.sources[name] & ROWS:  # it may have read their number
                 parts += mesh.without(placement.batch_axes, term.shared_axes)
-            copies[name] = axes if term.same_in_every_piece else mesh.without(axes, parts)
-        return cls(placement, {axis: along[axis] for axis in axes}, copies)
-
-    @property
-    def axes(self) -> Axes:
-        return tuple(self.along)
+            self.copies[name] = axes if term.same_in_every_piece else mesh.without(axes, parts)
 
     def own_part(self, name: str, term: PartialLoss, microbatch: Index) -> PartialLoss:
         """What one micro-batch of this device contributes, such that a plain sum counts everything once."""
@@ -74,8 +72,7 @@ class Reduction:
 
     def total_metric(self, name: str, stacked: PartialLoss) -> PartialLoss:
         """The `total` of a term of ``aux``, which no later reduction sums again. It is NaN unless `copies_agree`."""
-        valid = self.copies_agree(name, stacked)
-        return replicated_over(jax.tree.map(lambda word: spoil(word, valid), self.total(name, stacked)), self.axes)
+        return replicated_over(spoil(self.total(name, stacked), self.copies_agree(name, stacked)), self.axes)
 
     def copies_agree(self, name: str, stacked: PartialLoss) -> jax.Array | bool:
         """Whether the pieces that `total` takes for copies are, where neither types nor the jaxpr guarantee it."""

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import P, lax
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import accumulation_dtype, nan_unless
-from jaxloss.core.mesh import Axes
-from jaxloss.core.types import PyTree
+from jaxloss.core.checks import accumulation_dtype, spoil
+from jaxloss.core.types import Axes, PyTree
 from jaxloss.step.backward import OTHER, Backward
 from jaxloss.step.placement import for_each_leaf
 from jaxloss.step.probe import Probe
@@ -84,11 +83,6 @@ class Accumulator:
             return _tied_to(spoil(total, valid), param).astype(param.dtype)
 
         return jax.tree.unflatten(self._structure, map(of_leaf, totals, axes, self._given, self.overwritten))
-
-
-def spoil(x: jax.Array, valid: jax.Array | bool) -> jax.Array:
-    """`x`, or NaN unless `valid`. Integers stay as they are."""
-    return x if valid is True or not jnp.issubdtype(x.dtype, jnp.inexact) else x * nan_unless(valid, x.dtype)
 
 
 def _overwritten(params: PyTree, overwrite: PyTree) -> list[bool]:

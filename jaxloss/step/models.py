@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 
-from jaxloss.core.mesh import Axes
-from jaxloss.core.types import PyTree
+from jaxloss.core.checks import is_inexact
+from jaxloss.core.types import Axes, PyTree
 
 OwnKey: TypeAlias = Callable[[jax.Array], jax.Array]
 """Turns keys into those of one micro-batch on one shard of the batch."""
@@ -39,7 +38,7 @@ class Model:
         if trained.graph and not jax.tree.leaves(self.params if wrt is None else selected):
             raise ValueError(f"wrt={trained.graph.wrt!r} selects none of the module's variables.")
         for path, leaf in jax.tree.leaves_with_path(self.params):
-            if not (isinstance(leaf, float | complex) or _is_float_array(leaf)):
+            if not (isinstance(leaf, float | complex) or is_inexact(leaf)):
                 raise TypeError(
                     f"params{jax.tree_util.keystr(path)} is of type {getattr(leaf, 'dtype', type(leaf).__name__)}, "
                     "which has no gradient. Pass whatever is not trained after the batch."
@@ -106,13 +105,7 @@ def _is_trained(params: PyTree) -> list[bool]:
     """For each leaf, whether it is differentiated. A function or a dropout rate in an Equinox module is not."""
     module = getattr(sys.modules.get("equinox"), "Module", ())
     nodes = jax.tree.leaves(params, is_leaf=lambda node: _is_nnx(node) or isinstance(node, module))
-    return [
-        not isinstance(node, module) or _is_float_array(x) for node in nodes for x in jax.tree.leaves(node, _is_nnx)
-    ]
-
-
-def _is_float_array(leaf: object) -> bool:
-    return hasattr(leaf, "dtype") and hasattr(leaf, "ndim") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return [not isinstance(node, module) or is_inexact(x) for node in nodes for x in jax.tree.leaves(node, _is_nnx)]
 
 
 def _is_nnx(node: object, kind: str = "Pytree") -> bool:

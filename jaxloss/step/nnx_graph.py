@@ -10,8 +10,7 @@ from flax import errors, nnx
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.mesh import Axes
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import Axes, PyTree
 from jaxloss.step.models import OwnKey, Places
 
 

@@ -8,13 +8,12 @@ import jax
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.mesh import Axes
 from jaxloss.core.term_trees import is_term
 from jaxloss.core.types import PyTree
 from jaxloss.step.cut import FIRST, Cut, Index, Rows
 from jaxloss.step.models import Model
+from jaxloss.step.placement import Placement
 from jaxloss.step.probe import Outcome, Piece, Probe
-from jaxloss.step.rows import check_rows
 from jaxloss.step.terms import Terms
 
 
@@ -23,7 +22,7 @@ class Passes:
 
     Args:
       model: the parameters, and ``(args, kwargs)``.
-      batch_axes: the mesh axes that split the batch, along which devices get different keys.
+      placement: devices get different keys along the axes that split the batch.
       split: takes what `fn` returns apart into the loss's terms and the rest.
     """
 
@@ -32,13 +31,13 @@ class Passes:
         fn: Callable[..., PyTree],
         model: Model,
         cut: Cut,
-        batch_axes: Axes,
+        placement: Placement,
         rng: jax.Array | None,
         split: Callable[[PyTree], tuple[Terms, PyTree]],
     ) -> None:
         if rng is not None and not hasattr(rng, "dtype"):
             raise TypeError(f"rng is {rng!r}, but must be a key, such as jax.random.key(0).")
-        self.model, self.cut, self.batch_axes = model, cut, batch_axes
+        self.model, self.cut, self.placement, self.batch_axes = model, cut, placement, placement.batch_axes
 
         def evaluate(piece: Piece) -> Outcome:
             def own_key(key: jax.Array) -> jax.Array:
@@ -52,7 +51,7 @@ class Passes:
 
             output, state, params = model.call(call, piece.params, piece.state, own_key)
             terms, aux = split(output)
-            check_rows(aux, piece.rows)
+            cut.check_marked(aux)
             return Outcome(terms, aux, state, params)
 
         self._evaluate = evaluate

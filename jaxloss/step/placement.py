@@ -1,40 +1,31 @@
 """What is split over which mesh axis: as JAX's types say, or else as the caller declares."""
 
-import dataclasses
 from collections.abc import Hashable
-from typing import Self
 
 import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxloss.core import mesh
-from jaxloss.core.mesh import Axes, AxisName
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import Axes, AxisName, PyTree
 from jaxloss.step.cut import Rows
 
 
-@dataclasses.dataclass(frozen=True)
 class Placement:
-    """Where a step's arguments lie. Untracked axes of one device are left out: nothing can differ along them."""
+    """Where a step's arguments lie. Untracked axes of one device are left out: nothing can differ along them.
 
-    axis_name: AxisName
-    named: Axes
-    """The axes to reduce over."""
-    batch_axes: Axes
-    """The axes that split the batch."""
-    untracked: Axes
-    """The axes in scope along which JAX does not know what varies."""
-    param_specs: list[Axes] | None
-    batch_specs: list[Axes] | None
-    """For each leaf, the axes that the caller says split it."""
+    Attributes:
+      named: the axes to reduce over.
+      batch_axes: the axes that split the batch.
+      untracked: the axes in scope along which JAX does not know what varies.
+      param_specs, batch_specs: for each leaf, the axes that the caller says split it.
+    """
 
-    @classmethod
-    def declared(
-        cls, params: PyTree, batch: PyTree, axis_name: AxisName, param_specs: PyTree = None, batch_specs: PyTree = None
-    ) -> Self:
-        of_params = _axes_of_each("param_specs", param_specs, "the gradients' tree", params)
-        of_batch = _axes_of_each("batch_specs", batch_specs, "batch", batch)
+    def __init__(
+        self, params: PyTree, batch: PyTree, axis_name: AxisName, param_specs: PyTree, batch_specs: PyTree
+    ) -> None:
+        self.param_specs = _axes_of_each("param_specs", param_specs, "the gradients' tree", params)
+        self.batch_specs = of_batch = _axes_of_each("batch_specs", batch_specs, "batch", batch)
         named = mesh.named_axes(axis_name) if axis_name is not None or of_batch else mesh.split_axes(batch, None)
         unknown = mesh.untracked(mesh.union(named, mesh.manual_axes(), *of_batch or ()))
         untracked = tuple(axis for axis in unknown if lax.axis_size(axis) > 1)
@@ -46,7 +37,8 @@ class Placement:
                 f"axis_name={named + left_out}. If each device there is to get a result of its own, take the axis out "
                 "of batch_specs instead."
             )
-        return cls(axis_name, named, batch_axes, untracked, of_params, of_batch)
+        self.axis_name, self.named, self.batch_axes, self.untracked = axis_name, named, batch_axes, untracked
+        self.on_mesh = bool(mesh.manual_axes() or named)
 
     def shards(self, params: PyTree, axis: Hashable) -> list[bool]:
         """Whether `axis` splits each parameter. One that is typed as varying is a gathered copy if its spec says so."""

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxloss.core import jaxprs
-from jaxloss.core.jaxprs import Analysis, Atom, Equation, Fact, Program
+from jaxloss.core.jaxprs import Analysis, Atom, Equation, Program, has_custom_gradient
 from jaxloss.core.tally import READ_OFF
 from jaxloss.core.types import PyTree
 from jaxloss.step.cut import Index, Rows
@@ -39,6 +38,10 @@ class Outcome(NamedTuple):
     def all_terms(self) -> Terms:
         return self.terms | named("aux", self.aux)
 
+    def of_terms(self) -> dict[str, int]:
+        """In an outcome of facts, the fact of each term."""
+        return {name: Analysis().join(jax.tree.leaves(term)) for name, term in self.all_terms.items()}
+
 
 class Probe:
     """A trace of `evaluate` on one `piece`, whose parameters are typed as the caller has them."""
@@ -51,7 +54,7 @@ class Probe:
         self.terms: Terms = self.types.all_terms
         self._backward: Program | None = None
 
-    def follow(self, analysis: Analysis[Fact], *inputs: Fact | list[Fact]) -> Outcome:
+    def follow(self, analysis: Analysis, *inputs: int | list[int]) -> Outcome:
         """The outcome's facts, given those of each field of `Piece`: one for all its leaves, or a list."""
         facts = [
             fact
@@ -59,10 +62,6 @@ class Probe:
             for fact in (given if isinstance(given, list) else [given] * len(jax.tree.leaves(field)))
         ]
         return jax.tree.unflatten(jax.tree.structure(self.types), analysis.run(self.jaxpr, facts))
-
-    def follow_terms(self, analysis: Analysis[Fact], *inputs: Fact | list[Fact]) -> dict[str, Fact]:
-        """The fact of each term, in the loss or in ``aux``."""
-        return _of_terms(analysis, self.follow(analysis, *inputs).all_terms)
 
     @functools.cached_property
     def changed(self) -> tuple[PyTree, PyTree]:
@@ -76,12 +75,12 @@ class Probe:
     @functools.cached_property
     def sources(self) -> dict[str, int]:
         """What goes into each term."""
-        return _of_terms(_Sources(), self._sources.all_terms)
+        return self._sources.of_terms()
 
     @property
     def counts_need_params(self) -> bool:
         """Whether the loss's counts depend on the parameters, and on nothing that earlier micro-batches changed."""
-        found = _Sources().join(jax.tree.leaves(counts_only(self._sources.terms)))
+        found = Analysis().join(jax.tree.leaves(counts_only(self._sources.terms)))
         return found & (PARAMS | CHANGED_STATE) == PARAMS and not self.written_refs
 
     @property
@@ -113,24 +112,16 @@ def is_read_off(eqn: Equation) -> bool:
     return eqn.primitive.name == "name" and eqn.params["name"] == READ_OFF
 
 
-def _of_terms(analysis: Analysis[Fact], terms: Terms) -> dict[str, Fact]:
-    return {name: analysis.join(jax.tree.leaves(term)) for name, term in terms.items()}
-
-
-class _Sources(Analysis[int]):
-    nothing = 0
-
+class _Sources(Analysis):
     def equation(self, eqn: Equation, inputs: list[int]) -> list[int]:
         results = super().equation(eqn, inputs)
-        if jaxprs.has_custom_gradient(eqn) and self.join(inputs) & PARAMS:
+        if has_custom_gradient(eqn) and self.join(inputs) & PARAMS:
             return [fact | CUSTOM_GRADIENT for fact in results]
         return [results[0] | VALUE_OF_A_PIECE] if is_read_off(eqn) and inputs[0] & ROWS else results
 
 
-class _HandedOn(Analysis[int]):
+class _HandedOn(Analysis):
     """A value that is merely handed on keeps its fact. Any other has bit 0 set."""
-
-    nothing = 0
 
     def primitive(self, eqn: Equation, inputs: list[int]) -> list[int]:
         return [1] * len(eqn.outvars)

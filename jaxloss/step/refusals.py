@@ -1,7 +1,6 @@
 """Terms that would change with the cut, which one trace of ``loss_fn`` gives away."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -52,14 +51,12 @@ def is_average(term: PartialLoss) -> bool:
     return any(is_read[len(is_read) // 2 :])
 
 
-class _Pairing(Analysis[int]):
+class _Pairing(Analysis):
     """Finds an array of the whole batch's rows that meets a micro-batch without failing on its shape."""
-
-    nothing = 0
 
     def __init__(self, passes: Passes) -> None:
         super().__init__()
-        self.rows = next((x.shape[0] for x in jax.tree.leaves(passes.probe.piece.rows) if jnp.ndim(x)), 0)
+        self.rows = next(iter(passes.cut.sizes), 0)
         on_device = self.rows * passes.cut.microbatches
         self.whole = {(on_device,), (on_device * lax.axis_size(passes.batch_axes),)} - {(self.rows,)}
         uncut = passes.model.other_arguments + [x for x in passes.probe.constants if isinstance(x, jax.core.Tracer)]

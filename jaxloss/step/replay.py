@@ -1,7 +1,7 @@
 """A sweep over micro-batches whose backward pass runs each one again, so that no activation is kept."""
 
 import itertools
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import lax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jaxloss.core import jaxprs, mesh
-from jaxloss.core.checks import accumulation_dtype
+from jaxloss.core.checks import accumulation_dtype, is_inexact
 from jaxloss.core.reductions import masked_sum
 from jaxloss.core.types import PyTree
 from jaxloss.step.cut import FIRST, Cut, Index, interleave, stack_of_one
@@ -17,9 +17,6 @@ from jaxloss.step.devices import Reduction
 from jaxloss.step.gradients import Accumulator
 from jaxloss.step.passes import Passes
 from jaxloss.step.probe import Outcome, Piece, Probe
-
-if TYPE_CHECKING:
-    from jax.extend.core import Jaxpr
 
 Leaves: TypeAlias = list[PyTree]
 """Arrays, or ``None`` in the place of those that are left out."""
@@ -88,7 +85,7 @@ def _one_piece(passes: Passes) -> Outcome:
 class Replay:
     """The two passes over a `jaxpr` of one call. It holds no traced value."""
 
-    def __init__(self, jaxpr: "Jaxpr", passes: Passes, reduction: Reduction, overwrite: PyTree) -> None:
+    def __init__(self, jaxpr: jaxprs.Program, passes: Passes, reduction: Reduction, overwrite: PyTree) -> None:
         params = passes.model.params
         self.jaxpr, self.is_ref = jaxpr, list(map(jaxprs.is_ref, jaxpr.constvars))
         self.microbatches, self.structure = passes.cut.microbatches, jax.tree.structure(params)
@@ -117,7 +114,7 @@ class Replay:
 
     def forward_for_gradient(self, primals: Reads) -> tuple[tuple[Leaves, Leaves], tuple[Reads, Reads]]:
         reads = custom_vjp_primal_tree_values(primals)
-        moving = jax.tree.map(lambda x: x.value if x.perturbed and _is_inexact(x.value) else None, primals)
+        moving = jax.tree.map(lambda x: x.value if x.perturbed and is_inexact(jax.typeof(x.value)) else None, primals)
         return self.forward(reads), (reads, moving)
 
     def backward(self, residuals: tuple[Reads, Reads], cotangents: tuple[Leaves, Leaves]) -> tuple[Reads]:
@@ -130,7 +127,7 @@ class Replay:
             )
         # Along an untracked axis every device has the same loss, and autodiff has added up all their cotangents.
         copies = lax.axis_size(self.untracked)
-        given = [x / copies if isinstance(x, jax.Array) and _is_inexact(x) else None for x in cotangents[0]]
+        given = [x / copies if isinstance(x, jax.Array) and is_inexact(x) else None for x in cotangents[0]]
         cut, trained = Cut(reads.rows, self.microbatches), self._accumulator(reads)
         others = Accumulator((moving.state, moving.constants), (), ())
         params = jax.tree.leaves(trained.params)
@@ -173,7 +170,3 @@ def _only(leaves: Leaves, like: Leaves) -> Leaves:
 
 def _filled(leaves: Leaves, others: Leaves) -> Leaves:
     return [other if x is None else x for x, other in zip(leaves, others, strict=True)]
-
-
-def _is_inexact(x: jax.Array) -> bool:
-    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)

@@ -9,20 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import accumulation_dtype
+from jaxloss.core.checks import accumulation_dtype, spoil
 from jaxloss.core.means import Regularizer, regularizer
-from jaxloss.core.partial_loss import map_tallies, refuse_nonlinear
+from jaxloss.core.partial_loss import map_tallies, refuse_nonlinear, share_of
 from jaxloss.core.term_trees import merge
 from jaxloss.core.types import PyTree
-from jaxloss.step.cut import FIRST, Index, stack_of_one
+from jaxloss.step.cut import FIRST, Index, in_row_order, stack_of_one
 from jaxloss.step.devices import Reduction
-from jaxloss.step.gradients import Accumulator, spoil
+from jaxloss.step.gradients import Accumulator
 from jaxloss.step.passes import Passes
-from jaxloss.step.placement import Placement
 from jaxloss.step.probe import PARAMS, ROWS, Outcome, Probe
-from jaxloss.step.refusals import check_terms
-from jaxloss.step.rows import in_row_order
-from jaxloss.step.terms import Normaliser, Terms, counts_only, map_named
+from jaxloss.step.terms import Terms, counts_only, map_named
 from jaxloss.step.totals import Totals
 from jaxloss.step.varying import VARIES
 
@@ -30,9 +27,9 @@ from jaxloss.step.varying import VARIES
 class Sweeps:
     """One step. With `given` totals, its loss and gradient are this piece's share of a larger batch's."""
 
-    def __init__(self, passes: Passes, placement: Placement, given: Terms | None) -> None:
+    def __init__(self, passes: Passes, given: Terms | None) -> None:
         self.passes, self.model, self.cut = passes, passes.model, passes.cut
-        on_mesh = bool(mesh.manual_axes() or placement.named)
+        on_mesh = passes.placement.on_mesh
         self.probe: Probe | None = None
         """The trace that is checked, except in an eager step of one piece."""
         try:
@@ -40,14 +37,13 @@ class Sweeps:
         except jax.errors.JAXTypeError:  # a step of one piece may branch on values that are not traced
             if on_mesh or self.cut.microbatches > 1:
                 raise
-        self.reduction, self.counts_first_late = Reduction(placement), False
-        """Whether the first micro-batch is counted as it is differentiated, and left out of the first sweep."""
-        if self.probe is not None:
-            check_terms(passes, has_totals=given is not None)
-            self.reduction = Reduction.plan(self.probe, placement)
-            # Inside shard_map that would put an all-reduce, and a wait for the slowest device, into every micro-batch.
-            self.counts_first_late = not on_mesh and given is None and self.probe.counts_need_params
+        self.reduction = Reduction(passes, self.probe, has_totals=given is not None)
         self.totals = None if given is None else Totals(given, self.reduction)
+        self.fractions: dict[str, jax.Array] = {}
+        """The part that this step takes of each term that other steps hold too."""
+        # Inside shard_map this would put an all-reduce, and a wait for the slowest device, into every micro-batch.
+        self.counts_first_late = bool(self.probe and not on_mesh and given is None and self.probe.counts_need_params)
+        """Whether the first micro-batch is counted as it is differentiated, and left out of the first sweep."""
 
     def evaluate(self, params: PyTree, state: PyTree, index: Index) -> Outcome:
         """One call, with the regularizers of parameters alone as one term, so that a thousand compile like one."""
@@ -71,17 +67,17 @@ class Sweeps:
         accumulator = Accumulator(params, self.passes.batch_axes, reduction.axes, overwrite)
         if self.probe is not None and (reduction.axes or totals or self.cut.microbatches > 1):
             accumulator.check(self.probe)
-        normaliser = None  # a single micro-batch is counted as it is differentiated
+        counts = None  # a single micro-batch is counted as it is differentiated
         if totals is not None:
             if any(accumulator.overwritten):
                 raise ValueError(
                     "params holds FP8 scaling state, whose next value is a maximum over pieces and not a sum of shares."
                     " Pad the pieces to one shape, and use microbatches= in place of totals=."
                 )
-            normaliser = totals.normaliser(self.count)
+            counts, self.fractions = totals.normaliser(self.count)
         elif self.cut.microbatches > 1:
-            normaliser = Normaliser(self.count(), {})
-        grads, state, normaliser, stacked = self.accumulate(accumulator, normaliser)
+            counts = self.count()
+        grads, state, counts, stacked = self.accumulate(accumulator, counts)
 
         terms = {name: reduction.total(name, term) for name, term in stacked.terms.items()}
         # A check costs a pass over the gradient, and a term of the parameters alone cannot fail one off a mesh.
@@ -92,7 +88,7 @@ class Sweeps:
         if totals is not None:
             checks += [totals.cover(terms, {n for n in terms if self.probe and self.probe.sources[n] & ROWS})]
         valid = functools.reduce(operator.and_, checks)
-        loss = spoil(normaliser.share(terms), valid)
+        loss = spoil(self.share(terms, counts), valid)
         grads = accumulator.finish(grads, reduction.gradient_axes(params), valid)
 
         aux, state = self.passes.as_caller_typed(map_named(reduction.total_metric, "aux", stacked.aux), state)
@@ -111,22 +107,20 @@ class Sweeps:
             _, stacked = self.cut.sweep(counts_of, start, int(self.counts_first_late))
         return lax.stop_gradient({name: self.reduction.total(name, term) for name, term in stacked.items()})
 
-    def accumulate(
-        self, accumulator: Accumulator, normaliser: Normaliser | None
-    ) -> tuple[list[jax.Array], PyTree, Normaliser, Outcome]:
+    def accumulate(self, accumulator: Accumulator, counts: Terms | None) -> tuple[PyTree, PyTree, Terms, Outcome]:
         """The second sweep: this device's gradient, the final state and counts, and the stacked outcomes."""
 
-        def share(params: PyTree, state: PyTree, known: Normaliser | None, index: Index) -> tuple[jax.Array, tuple]:
+        def loss_of(params: PyTree, state: PyTree, known: Terms | None, index: Index) -> tuple[jax.Array, tuple]:
             outcome = self.evaluate(params, state, index)
             if self.totals is not None:
                 self.totals.check_alike(outcome.terms)
             own = {name: self.reduction.own_part(name, term, index) for name, term in outcome.terms.items()}
             whole = self.complete(known, outcome.terms, index)
-            return whole.share(own), (whole, outcome._replace(params=()) if self.passes.replays else outcome)
+            return self.share(own, whole), (whole, outcome._replace(params=()) if self.passes.replays else outcome)
 
         def add_gradient(carry: tuple, index: Index) -> tuple[tuple, Outcome]:
             total, state, known, metrics = carry
-            grads, (whole, outcome) = jax.grad(share, has_aux=True)(accumulator.params, state, known, index)
+            grads, (whole, outcome) = jax.grad(loss_of, has_aux=True)(accumulator.params, state, known, index)
             metrics = merge(metrics, {name: term for name, term in outcome.all_terms.items() if name in metrics})
             aux = map_named(lambda name, term: type(term)({}) if name in metrics else term, "aux", outcome.aux)
             return (accumulator.add(total, grads), outcome.state, whole, metrics), outcome._replace(aux=aux, state=())
@@ -138,24 +132,30 @@ class Sweeps:
                 if not (term.sums or term.same_in_every_piece):
                     metrics[name] = mesh.vary(jax.tree.map(jnp.zeros_like, term), mesh.varying_axes(term))
             total = accumulator.start()
-        start: tuple = total, state, normaliser, metrics
+        start: tuple = total, state, counts, metrics
         (grads, state, whole, metrics), stacked = self.cut.sweep(add_gradient, start)
         aux = map_named(lambda name, term: stack_of_one(metrics[name]) if name in metrics else term, "aux", stacked.aux)
         return grads, state, whole, stacked._replace(aux=aux)
 
-    def complete(self, known: Normaliser | None, terms: Terms, index: Index) -> Normaliser:
+    def complete(self, known: Terms | None, terms: Terms, index: Index) -> Terms:
         """The whole batch's counts: the `known` ones, with those of micro-batch `index` if no sweep has counted it."""
         if known is not None and not self.counts_first_late:
             return known
         counts = counts_only(terms)
         if known is None:
-            return Normaliser({name: self.reduction.total(name, t) for name, t in stack_of_one(counts).items()}, {})
-        late = {
-            name: known.counts[name].merge(map_tallies(term, lambda tally: tally.only_if(index == 0)))
+            return {name: self.reduction.total(name, term) for name, term in stack_of_one(counts).items()}
+        return known | {
+            name: known[name].merge(map_tallies(term, lambda tally: tally.only_if(index == 0)))
             for name, term in counts.items()
             if not term.same_in_every_piece
         }
-        return Normaliser(known.counts | late, {})
+
+    def share(self, terms: Terms, counts: Terms) -> jax.Array:
+        """What `terms` add to the loss of a batch that has these `counts`."""
+        shares = {name: share_of(term, counts[name]) for name, term in terms.items()}
+        shares |= {name: shares[name] * part.astype(shares[name].dtype) for name, part in self.fractions.items()}
+        dtype = accumulation_dtype(*(share.dtype for share in shares.values()))
+        return functools.reduce(operator.add, (share.astype(dtype) for share in shares.values()))
 
 
 @jax.jit

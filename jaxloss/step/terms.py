@@ -1,34 +1,16 @@
 """The terms of a loss as a flat dict, named by their place in what ``loss_fn`` returned."""
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 
-from jaxloss.core.checks import accumulation_dtype
-from jaxloss.core.partial_loss import PartialLoss, refuse_stacked, share_of
+from jaxloss.core.partial_loss import PartialLoss, refuse_stacked
 from jaxloss.core.term_trees import is_term, map_terms
 from jaxloss.core.types import PyTree
 
 Terms: TypeAlias = dict[str, PartialLoss]
-
-
-class Normaliser(NamedTuple):
-    """What turns the terms of a piece into its share of the loss."""
-
-    counts: Terms
-    """The terms of the whole batch, of which only the counts are read."""
-    fractions: dict[str, jax.Array]
-    """The part that this step takes of each term that other steps hold too."""
-
-    def share(self, terms: Terms) -> jax.Array:
-        shares = {name: share_of(term, self.counts[name]) for name, term in terms.items()}
-        shares |= {name: shares[name] * part.astype(shares[name].dtype) for name, part in self.fractions.items()}
-        dtype = accumulation_dtype(*(share.dtype for share in shares.values()))
-        return functools.reduce(operator.add, (share.astype(dtype) for share in shares.values()))
 
 
 def map_named(function: Callable[[str, PartialLoss], PyTree], prefix: str, tree: PyTree) -> PyTree:

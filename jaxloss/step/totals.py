@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxloss.core import agreement, mesh
 from jaxloss.core.checks import concrete
 from jaxloss.core.means import divide
-from jaxloss.core.partial_loss import PartialLoss, share_of
+from jaxloss.core.partial_loss import float_count, share_of
 from jaxloss.step.devices import Reduction
-from jaxloss.step.terms import Normaliser, Terms
+from jaxloss.step.terms import Terms
 
 
 class Totals:
@@ -22,23 +22,21 @@ class Totals:
             name: term.all_reduce(mesh.among(mesh.varying_axes(term), reduction.axes)) for name, term in terms.items()
         }
 
-    def normaliser(self, count_piece: Callable[[], Terms]) -> Normaliser:
-        """The counts to divide by, with each regularizer shared out among the pieces."""
+    def normaliser(self, count_piece: Callable[[], Terms]) -> tuple[Terms, dict[str, jax.Array]]:
+        """The counts to divide by, and the fraction of each regularizer that falls to this piece."""
         if not (free := [name for name, term in self.terms.items() if term.same_in_every_piece]):
-            return Normaliser(self.terms, {})
+            return self.terms, {}
         # The totals do not say how many steps will share them, so a piece takes as much of such a term as it has of the
         # tokens. With no tokens at all, there is only the number of pieces that were merged to go by.
         piece = count_piece()
         self.check_alike(piece)
         own, every = (
-            sum((_count(term) for name, term in terms.items() if name not in free), jnp.zeros(()))
+            sum((float_count(term) for name, term in terms.items() if name not in free), jnp.zeros(()))
             for terms in (piece, self.terms)
         )
-        fractions = {
-            name: jnp.where(every > 0, divide(own, every), divide(_count(piece[name]), _count(self.terms[name])))
-            for name in free
-        }
-        return Normaliser(self.terms | {name: piece[name] for name in free}, fractions)
+        by_pieces = {name: divide(float_count(piece[name]), float_count(self.terms[name])) for name in free}
+        fractions = {name: jnp.where(every > 0, divide(own, every), by_pieces[name]) for name in free}
+        return self.terms | {name: piece[name] for name in free}, fractions
 
     def check_alike(self, terms: Terms) -> None:
         found, wanted = (
@@ -56,7 +54,7 @@ class Totals:
         for name, term in piece.items():
             total = self.terms[name]
             slack = 1 if term.tallies[term.counts[0]].is_integer else 1.001  # sums of weights depend on their order
-            checks.append(exceeds := _count(term) > _count(total) * slack)
+            checks.append(exceeds := float_count(term) > float_count(total) * slack)
             if concrete(exceeds):
                 raise ValueError(f"{name} counts {term.count} here but {total.count} in totals, which must cover it.")
             if term.same_in_every_piece and name in reads_batch:
@@ -65,7 +63,3 @@ class Totals:
         if untracked := mesh.untracked(self.reduction.axes):  # totals that differ there have not been reduced
             checks.append(~agreement.everywhere(agreement.sums_agree(self.terms, untracked), untracked))
         return ~jnp.stack(checks).any()
-
-
-def _count(term: PartialLoss) -> jax.Array:
-    return term.tallies[term.counts[0]].to_float(float)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import jax
 
 from jaxloss.core.checks import as_int
-from jaxloss.core.mesh import AxisName
 from jaxloss.core.term_trees import is_term
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import AxisName, PyTree
 from jaxloss.step.cut import Cut
 from jaxloss.step.models import Model
 from jaxloss.step.passes import Passes
@@ -80,9 +79,9 @@ def value_and_grad(
     ) -> tuple[PyTree, PyTree]:
         given = None if totals is None else loss_terms("totals", totals)
         model, cut = Model(params, (args, kwargs), wrt), Cut(batch, microbatches)
-        placement = Placement.declared(model.params, batch, axis_name, param_specs, batch_specs)
-        passes = Passes(loss_fn, model, cut, placement.batch_axes, rng, functools.partial(_terms_and_aux, has_aux))
-        loss, aux, grads = Sweeps(passes, placement, given).run(overwrite)
+        placement = Placement(model.params, batch, axis_name, param_specs, batch_specs)
+        passes = Passes(loss_fn, model, cut, placement, rng, functools.partial(_terms_and_aux, has_aux))
+        loss, aux, grads = Sweeps(passes, given).run(overwrite)
         return ((loss, aux) if has_aux else loss), grads
 
     return step

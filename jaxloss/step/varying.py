@@ -18,7 +18,7 @@ LOCAL = 10
 _LEAVE_COPIES = ("psum", "pmax", "pmin", "all_gather", "unreduced_p")
 
 
-class Varying(Analysis[int]):
+class Varying(Analysis):
     """JAX's rules for varying axes, except that the result of ``all_gather`` is known to be the same everywhere.
 
     Attributes:
@@ -27,8 +27,6 @@ class Varying(Analysis[int]):
       in_place: the facts of the values that meet the batch or the device's index.
     """
 
-    nothing = 0
-
     def __init__(self, axis: Hashable, probe: Probe, shards: list[bool], split_rows: list[bool]) -> None:
         super().__init__()
         self.axis, self.is_tracked, self.in_place = axis, not mesh.untracked([axis]), 0
@@ -36,7 +34,7 @@ class Varying(Analysis[int]):
         params = [BY_SHARDS * flag | HAS_GRADIENT | 1 << LOCAL + i for i, flag in enumerate(shards)]
         state = [self._from_elsewhere(jax.typeof(leaf)) for leaf in jax.tree.leaves(probe.piece.state)]
         rows = [BY_ROWS * flag | HAS_ROWS for flag in split_rows]
-        self.terms = probe.follow_terms(self, params, state, rows, 0, BY_KEYS * any(split_rows))
+        self.terms = probe.follow(self, params, state, rows, 0, BY_KEYS * any(split_rows)).of_terms()
 
     def constant(self, var: Atom) -> int:
         return 0 if jaxprs.is_literal(var) else self._from_elsewhere(var.aval)

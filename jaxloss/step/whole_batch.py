@@ -8,22 +8,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_int
-from jaxloss.core.mesh import AxisName
+from jaxloss.core.checks import as_int, spoil
 from jaxloss.core.partial_loss import map_tallies, refuse_stacked
 from jaxloss.core.reductions import masked_sum
 from jaxloss.core.tally import Peak
 from jaxloss.core.term_trees import is_term
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import AxisName, PyTree
 from jaxloss.step.cut import Cut, interleave
 from jaxloss.step.devices import Reduction
-from jaxloss.step.gradients import spoil
 from jaxloss.step.models import Model
 from jaxloss.step.passes import Passes
 from jaxloss.step.placement import Placement
-from jaxloss.step.refusals import check_terms
 from jaxloss.step.replay import differentiable_sweep
 from jaxloss.step.terms import Terms
+
+_NO_ROWS = (
+    ". For a sum or a mean over rows, return a term, such as masked_sum(values). Compute whatever does not depend on "
+    "the rows outside fn."
+)
 
 
 def whole_batch(
@@ -68,13 +70,9 @@ def whole_batch(
         params: PyTree, batch: PyTree, *args: object, rng: jax.Array | None = None, **kwargs: object
     ) -> PyTree:
         model, cut = Model(params, (args, kwargs), None), Cut(batch, microbatches)
-        placement = Placement.declared(model.params, batch, axis_name, param_specs, batch_specs)
-        rows = {x.shape[0] // microbatches for x in jax.tree.leaves(batch) if getattr(x, "shape", ())}
-        passes = Passes(fn, model, cut, placement.batch_axes, rng, functools.partial(_with_a_term_for_each, rows))
-        reduction = Reduction(placement)
-        if microbatches > 1 or mesh.manual_axes() or placement.named:
-            check_terms(passes)
-            reduction = Reduction.plan(passes.probe, placement)
+        placement = Placement(model.params, batch, axis_name, param_specs, batch_specs)
+        passes = Passes(fn, model, cut, placement, rng, functools.partial(_with_a_term_for_each, cut))
+        reduction = Reduction(passes, passes.probe if microbatches > 1 or placement.on_mesh else None)
 
         outcome = differentiable_sweep(passes, reduction, batch, overwrite)
         results, state = passes.as_caller_typed(outcome.aux, outcome.state)
@@ -85,7 +83,7 @@ def whole_batch(
         def join(path: jax.tree_util.KeyPath, stack: PyTree) -> PyTree:
             if is_term(stack):
                 stack = map_tallies(stack, lambda tally: lax.stop_gradient(tally) if isinstance(tally, Peak) else tally)
-                return jax.tree.map(lambda word: spoil(word, valid), reduction.total_metric(_name(path), stack))
+                return spoil(reduction.total_metric(_name(path), stack), valid)
             whole = interleave(stack)
             for axis in reversed(mesh.without(row_axes, reduction.copies.get(_name(path), ()))):
                 if batch_specs is None and reduction.along[axis].sends_rows and lax.axis_size(axis) > 1:
@@ -102,18 +100,14 @@ def whole_batch(
     return of_whole_batch
 
 
-def _with_a_term_for_each(rows: set[int], results: PyTree) -> tuple[Terms, PyTree]:
+def _with_a_term_for_each(cut: Cut, results: PyTree) -> tuple[Terms, PyTree]:
     """`results`, and each as a term. The step's checks read terms, so an array is held to the rules of its sum."""
     terms = {}
     for path, leaf in jax.tree.leaves_with_path(results, is_leaf=is_term):
         if is_term(leaf):
             refuse_stacked(leaf)
-        elif not any(getattr(leaf, "shape", ())[:1] == (size,) for size in rows):
-            raise ValueError(
-                f"{_name(path)} has shape {jnp.shape(leaf)}, but axis 0 of an array that fn returns must run over the "
-                f"micro-batch's {' or '.join(map(str, rows)) or 'absent'} rows. For a sum or a mean over rows, return "
-                "a term, such as masked_sum(values). Compute whatever does not depend on the rows outside fn."
-            )
+        else:
+            cut.check_result(_name(path), leaf, _NO_ROWS)
         terms[_name(path)] = leaf if is_term(leaf) else masked_sum(jnp.real(leaf))
     return terms, results
 

@@ -10,14 +10,12 @@ from support import upgraded
 from jaxloss.core import jaxprs
 
 
-class Sources(jaxprs.Analysis):
-    nothing = frozenset()
-
-
 def sources(function):
     """The names of the arguments that reach each result."""
     jaxpr = jax.make_jaxpr(function)(1.0, 2.0, 3.0).jaxpr
-    return ["".join(sorted(fact)) for fact in Sources().run(jaxpr, list(map(frozenset, "abc")))]
+    bits = {"a": 1, "b": 2, "c": 4}
+    facts = jaxprs.Analysis().run(jaxpr, list(bits.values()))
+    return ["".join(name for name in bits if fact & bits[name]) for fact in facts]
 
 
 def with_gradient(function):
