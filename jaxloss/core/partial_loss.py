@@ -32,14 +32,8 @@ class PartialLoss:
     neither list are merged and reduced for `read` alone, and no coefficient scales them. A kind with no `sums`, or
     whose formula is not linear in them, is a metric: it can go in ``aux``, and is an error as a step's loss.
 
-    `value_and_grad` knows no kind by name. A kind that needs more overrides these hooks:
-
-    | Hook | What it decides |
-    |---|---|
-    | `same_in_every_piece` | whether pieces are copies, which a step counts once, or parts, which it adds |
-    | `stack_advice` | what the error says to do with a stack that ``scan`` or ``vmap`` returned |
-    | `stray_axis_advice` | what the error says to do with a term that varies over an axis that the batch does not |
-    | `refuse_sum_over` | whether the term may be summed over such an axis once ``axis_name`` names it |
+    `value_and_grad` knows no kind by name. A kind that needs more overrides these hooks: `same_in_every_piece`,
+    `stack_advice`, `stray_axis_advice` and `refuse_sum_over`.
     """
 
     sums: ClassVar[tuple[str, ...]]
@@ -55,7 +49,7 @@ class PartialLoss:
         "If its entries are losses of their own, such as one per layer, make each a term: [jax.tree.map(lambda x: x[i],"
         " stack) for i in range(n)]. Only if they are pieces of one batch, merge them."
     )
-    """The sentences that end the error for a stack."""
+    """The sentences that end the error for a stack of terms, which ``scan`` or ``vmap`` returned."""
     stray_axis_advice: ClassVar[str] = (
         'If the devices there hold copies, gather with all_gather(..., to="invarying"). If they split a vocabulary, '
         "pass vocab_axis_name. Add the axis to axis_name only if each token is scored on just one of them, as in a "
@@ -89,8 +83,7 @@ class PartialLoss:
 
     def compute(self, axis_name: AxisName = None) -> jax.Array:
         """The loss over all devices, or 0 if nothing was counted. `axis_name` is as for `all_reduce`."""
-        refuse_stacked(self)
-        axes = mesh.split_axes(self, axis_name, self.shared_axes)
+        axes = self._axes_to_sum(axis_name)
         return read_off(self._compute_over(axes) if axes else share_of(self, self))
 
     def all_reduce(self, axis_name: AxisName = None) -> Self:
@@ -99,8 +92,7 @@ class PartialLoss:
         By default it is summed over every ``shard_map`` axis that it varies on; ``axis_name=()`` leaves it local.
         ``pmap`` and ``check_vma=False`` need the axes named. A term is never summed over an axis twice.
         """
-        refuse_stacked(self)
-        axes = mesh.split_axes(self, axis_name, self.shared_axes)
+        axes = self._axes_to_sum(axis_name)
         return replicated_over(self._all_reduce_over(axes), axes)
 
     def merge(self, other: Self) -> Self:
@@ -173,6 +165,10 @@ class PartialLoss:
         )
 
     __radd__ = __sub__ = __rsub__ = __add__
+
+    def _axes_to_sum(self, axis_name: AxisName) -> Axes:
+        refuse_stacked(self)
+        return mesh.split_axes(self, axis_name, self.shared_axes)
 
     def _all_reduce_over(self, axes: Axes) -> Self:
         return map_tallies(self, lambda tally: tally.sum_over(axes))
