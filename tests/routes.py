@@ -3,14 +3,14 @@
 import jax
 import pytest
 
-from jaxloss.ops import mosaic_compat
+from jaxloss.ops import mosaic
 from jaxloss.ops.target import Target, pretend
 
 HAS_HOPPER = int(float(getattr(jax.devices()[0], "compute_capability", 0))) == 9
 KERNEL = "pallas" if HAS_HOPPER else "interpret"
 SLOW_IF_INTERPRETED = [] if HAS_HOPPER else [pytest.mark.slow]
 needs_head_kernel = pytest.mark.skipif(
-    not HAS_HOPPER and not mosaic_compat.INTERPRETER_HAS_PIPELINES, reason="interpreting the head needs JAX 0.11.2"
+    not HAS_HOPPER and not mosaic.INTERPRETER_HAS_PIPELINES, reason="interpreting the head needs JAX 0.11.2"
 )
 
 

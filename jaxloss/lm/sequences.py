@@ -5,21 +5,11 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import (
-    as_array,
-    as_int,
-    check_option,
-    check_rank,
-    check_shape,
-    check_values,
-    concrete,
-    nan_unless,
-)
+from jaxloss.core.checks import as_array, as_int, check_option, check_rank, check_shape, check_values, nan_unless
 from jaxloss.core.means import Mean, as_values_and_weights, divide, total_weight, weigh
 from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss, replicated_over
@@ -73,23 +63,10 @@ def shift_labels(
         if mask.dtype != bool:
             check_values("mask", mask, lambda x: (x == 0) | (x == 1), "boolean, or 1 for a target and otherwise 0")
     segments = as_segments(segment_ids, padding_id, labels.shape)
-    if segments is not None and (known := concrete(segments.given)) is not None and known.size:
-        _check_side_by_side(known.reshape(-1, known.shape[-1]), segments.padding_id)
+    if segments is not None:
+        segments.check_reading_order()
     axes = mesh.named_axes(sequence_axis_name, "sequence_axis_name")
     return _shift(labels, mask, segments, as_int("ignore_index", ignore_index), axes)
-
-
-def _check_side_by_side(ids: np.ndarray, padding_id: int | None) -> None:
-    starts = ids != padding_id
-    starts[:, 1:] &= ids[:, 1:] != ids[:, :-1]
-    rows, columns = np.divmod(np.flatnonzero(starts), ids.shape[1])
-    order = np.lexsort((names := ids[rows, columns], rows))
-    if (again := order[1:][(np.diff(rows[order]) == 0) & (np.diff(names[order]) == 0)]).size:
-        raise ValueError(
-            f"segment_ids returns to {names[again[0]]} at position {columns[again[0]]} of row {rows[again[0]]}, so the "
-            "next token of a document is not its neighbour. Call shift_labels before permuting the row, and permute "
-            "the targets with it. If these are different documents, give each an id of its own."
-        )
 
 
 @functools.partial(jax.jit, static_argnames=("ignore_index", "axes"))
@@ -185,25 +162,18 @@ def sequence_mean(
     segments = as_segments(segment_ids, padding_id, values.shape)
     check_option("within", within, ("mean", "sum"))
     axes = mesh.named_axes(sequence_axis_name, "sequence_axis_name")
+    return replicated_over(_mean(values, weights, segments, within, axes), axes)
+
+
+@functools.partial(jax.jit, static_argnames=("within", "axes"))
+def _mean(values: jax.Array, weights: jax.Array | None, segments: Segments | None, within: str, axes: Axes) -> Mean:
     if segments is None:
-        return replicated_over(_mean_of_rows(values, weights, within, axes), axes)
-    return replicated_over(_mean_of_documents(values, weights, segments, within, axes), axes)
-
-
-@functools.partial(jax.jit, static_argnames=("within", "axes"))
-def _mean_of_rows(values: jax.Array, weights: jax.Array | None, within: str, axes: Axes) -> Mean:
-    weighted, weights = weigh(values, jnp.ones_like(values, bool) if weights is None else weights)
-    # A sum needs to know only which rows count, and that is quicker to find than their lengths.
-    lengths = weights.sum(-1, dtype=weighted.dtype) if within == "mean" else weights.any(-1).astype(weighted.dtype)
-    sums, lengths = mesh.psum((weighted.sum(-1), lengths), axes)
-    total = (divide(sums, lengths) if within == "mean" else sums).sum()
-    return Mean.of(total=total, weight=total_weight(lengths != 0))
-
-
-@functools.partial(jax.jit, static_argnames=("within", "axes"))
-def _mean_of_documents(
-    values: jax.Array, weights: jax.Array | None, segments: Segments, within: str, axes: Axes
-) -> Mean:
+        weighted, weights = weigh(values, jnp.ones_like(values, bool) if weights is None else weights)
+        # A sum needs to know only which rows count, and that is quicker to find than their lengths.
+        lengths = weights.sum(-1, dtype=weighted.dtype) if within == "mean" else weights.any(-1).astype(weighted.dtype)
+        sums, lengths = mesh.psum((weighted.sum(-1), lengths), axes)
+        total = (divide(sums, lengths) if within == "mean" else sums).sum()
+        return Mean.of(total=total, weight=total_weight(lengths != 0))
     weighted, weights, valid = _weigh_documents(values, weights, segments, axes)
     lengths, ends = document_totals(lax.stop_gradient(weights).astype(weighted.dtype), segments.ids, axes)
     if within == "mean":

@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxloss.core.types import PyTree
 
@@ -38,17 +37,8 @@ def one_by_one(function: Callable[[PyTree], PyTree], levels: Levels) -> Callable
     """In a loop, for a function that fills the device by itself."""
     if not levels:
         return function
-
-    def mapped(inputs: PyTree) -> PyTree:
-        leaves, tree = jax.tree.flatten(inputs)
-
-        def element(own: list[jax.Array | None]) -> PyTree:
-            merged = (shared if x is None else x for x, shared in zip(own, leaves, strict=True))
-            return one_by_one(function, levels[1:])(jax.tree.unflatten(tree, merged))
-
-        return lax.map(element, [x if flag else None for x, flag in zip(leaves, levels[0], strict=True)])
-
-    return mapped
+    # custom_vmap traces its function twice, and jit spares the second time.
+    return vectorized(jax.custom_batching.sequential_vmap(jax.jit(one_by_one(function, levels[1:]))), levels[:1])
 
 
 def as_groups(function: Callable[[PyTree], PyTree], levels: Levels) -> Callable[[PyTree], PyTree]:

@@ -8,21 +8,22 @@
 """
 
 import functools
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxloss.core import mesh
 from jaxloss.core.mesh import Axes
 from jaxloss.core.types import PyTree
 from jaxloss.ops.mapping import Shaped
-from jaxloss.ops.registration import without_mesh
+from jaxloss.ops.target import without_mesh
 
 Dims: TypeAlias = tuple[str | None, ...]
 Split: TypeAlias = Mapping[str, Axes]
@@ -37,7 +38,7 @@ def on_shards(
     out_dims: Sequence[Dims],
     manual: Split | None = None,
     check_vma: bool = True,
-    identity: bytes | None = None,
+    identity: str | None = None,
 ) -> Arrays:
     """Call ``local(split, *shards)`` on every device, and put its results together.
 
@@ -51,7 +52,7 @@ def on_shards(
       manual: dimensions that the caller's own ``shard_map`` has split. They reach `local` in ``split``, and sums over
         them are left to the caller.
       check_vma: false if nothing is differentiated, so that `local` need not say what varies over which axis.
-      identity: given, Auto axes go through ``custom_partitioning``, and these bytes stand for `local` in the key of
+      identity: given, Auto axes go through ``custom_partitioning``, and this text stands for `local` in the key of
         the compilation cache. Only a primitive's lowering can ask for that.
     """
     outer = {dim: (manual or {}).get(dim, ()) for dims in in_dims for dim in dims if dim}
@@ -76,20 +77,19 @@ def on_shards(
         return over_auto_axes(*leaves)
 
     device_mesh, split = mesh.mesh_of(*types), explicit_split(leaf_dims, types)
+    operands, results = shardings(device_mesh, leaf_dims, split), shardings(device_mesh, out_dims, split)
     if mesh.has_auto_axes(device_mesh):
         # A shard_map over the Explicit axes alone would be partly manual, where XLA aborts on some gathers.
-        shardings = tuple(NamedSharding(device_mesh, spec) for spec in specs(out_dims, split))
-        return jax.sharding.auto_axes(over_auto_axes, axes=device_mesh.explicit_axes, out_sharding=shardings)(*leaves)
-    in_specs = specs(leaf_dims, split)
+        return jax.sharding.auto_axes(over_auto_axes, axes=device_mesh.explicit_axes, out_sharding=results)(*leaves)
     return jax.shard_map(
         functools.partial(summed, split),
         mesh=device_mesh,
-        in_specs=in_specs,
-        out_specs=specs(out_dims, split),
+        in_specs=tuple(sharding.spec for sharding in operands),
+        out_specs=tuple(sharding.spec for sharding in results),
         # Naming every axis would clash with a vmap over one of them.
         axis_names=set(mesh.without(device_mesh.axis_names, device_mesh.manual_axes)) if mesh.manual_axes() else set(),
         check_vma=check_vma and not mesh.untracked(mesh.manual_axes()),
-    )(*(jax.reshard(leaf, NamedSharding(device_mesh, spec)) for leaf, spec in zip(leaves, in_specs, strict=True)))
+    )(*map(jax.reshard, leaves, operands))
 
 
 def token_dims(rank: int) -> Dims:
@@ -106,38 +106,34 @@ def explicit_split(in_dims: Sequence[Dims], types: Sequence[Shaped]) -> Split:
     """The mesh axes of each dimension that `types` show to be split, and evenly so."""
     split: dict[str, Axes] = {}
     for dims, type_ in zip(in_dims, types, strict=True):
-        for dim, size, entry in zip(
-            dims, type_.shape, getattr(type_.sharding, "spec", PartitionSpec()).partitions, strict=False
-        ):
+        if not isinstance(sharding := type_.sharding, NamedSharding):
+            continue
+        for dim, size, entry in zip(dims, type_.shape, sharding.spec.partitions, strict=False):
             if dim and entry and dim not in split:
                 axes = mesh.without(entry if isinstance(entry, tuple) else (entry,), sum(split.values(), ()))
-                if (
-                    axes
-                    and size % math.prod(cast(NamedSharding, type_.sharding).mesh.shape[axis] for axis in axes) == 0
-                ):
+                if axes and size % math.prod(sharding.mesh.shape[axis] for axis in axes) == 0:
                     split[dim] = axes
     return split
 
 
-def specs(all_dims: Sequence[Dims], split: Split) -> tuple[PartitionSpec, ...]:
-    return tuple(PartitionSpec(*(split.get(dim) if dim else None for dim in dims)) for dims in all_dims)
+def shardings(device_mesh: Mesh | AbstractMesh, all_dims: Sequence[Dims], split: Split) -> tuple[NamedSharding, ...]:
+    specs = (PartitionSpec(*(split.get(dim) if dim else None for dim in dims)) for dims in all_dims)
+    return tuple(NamedSharding(device_mesh, spec) for spec in specs)
 
 
 def _custom_partitioned(
-    summed: Callable, in_dims: Sequence[Dims], out_dims: Sequence[Dims], identity: bytes, *args: jax.Array
+    summed: Callable, in_dims: Sequence[Dims], out_dims: Sequence[Dims], identity: str, *args: jax.Array
 ) -> Arrays:
     # XLA is given only the address of the body, and the flag that makes such a program cacheable removes even that.
-    # So the body's identity travels as one more operand, which nothing reads.
+    # So a digest of the body's identity travels as one more operand, which nothing reads.
     in_dims = [*in_dims, (None,)]
 
     def body(split: Split, *shards: jax.Array) -> Arrays:
         return summed(split, *shards[:-1])
 
-    def partition(device_mesh: jax.sharding.Mesh, types: Sequence[Shaped], _: object) -> tuple[object, ...]:
+    def partition(device_mesh: Mesh, types: Sequence[Shaped], _: object) -> tuple[object, ...]:
         split = explicit_split(in_dims, types)
-        results, operands = (
-            tuple(NamedSharding(device_mesh, spec) for spec in specs(dims, split)) for dims in (out_dims, in_dims)
-        )
+        results, operands = shardings(device_mesh, out_dims, split), shardings(device_mesh, in_dims, split)
         return device_mesh, without_mesh(functools.partial(body, split)), results, operands
 
     unnamed = (f"whole{i}" for i in itertools.count())
@@ -146,4 +142,4 @@ def _custom_partitioned(
     # custom_partitioning refuses a body with constants, and jit keeps them inside.
     call = custom_partitioning(jax.jit(lambda *args: body({}, *args)))
     call.def_partition(partition, sharding_rule=rule)
-    return call(*args, jax.numpy.asarray(np.frombuffer(identity, np.uint32)))
+    return call(*args, jax.numpy.asarray(np.frombuffer(hashlib.sha256(identity.encode()).digest(), np.uint32)))

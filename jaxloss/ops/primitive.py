@@ -8,13 +8,16 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 import jax
-from jax.core import ShapedArray
+from jax._src import dispatch
+from jax._src.core import JaxprEqn, Primitive, ShapedArray  # importing jax.extend would import Pallas
+from jax.interpreters import ad, batching, partial_eval
 from jax.tree_util import PyTreeDef
 
 from jaxloss.core import mesh
@@ -22,11 +25,11 @@ from jaxloss.core.types import PyTree
 from jaxloss.ops import mapping, partition
 from jaxloss.ops.mapping import Shaped
 from jaxloss.ops.op import Op, Site
-from jaxloss.ops.partition import Dims, Split
-from jaxloss.ops.registration import new_primitive
-from jaxloss.ops.target import Target
+from jaxloss.ops.partition import Arrays, Dims, Split
+from jaxloss.ops.target import Target, register_lowering
 
 _Leaves: TypeAlias = Sequence[jax.Array | None]
+_Tangents: TypeAlias = Sequence[jax.Array | ad.Zero]
 
 
 def apply(op: Op, inputs: PyTree) -> PyTree:
@@ -73,50 +76,50 @@ def _parse(names: PyTree, types: PyTree) -> list[Dims]:
         tokens = partition.token_dims(leaf.ndim - len(words) + 1) if words[:1] == ["..."] else ()
         return (*tokens, *(None if word == "_" else word for word in words if word != "..."))
 
-    return list(map(of_leaf, _per_leaf(names, types), jax.tree.leaves(types)))
+    return list(map(of_leaf, jax.tree.leaves(jax.tree.broadcast(names, types)), jax.tree.leaves(types)))
 
 
-def _per_leaf(prefix: PyTree, tree: PyTree) -> list[str]:
-    return jax.tree.leaves(jax.tree.broadcast(prefix, tree))
-
-
-def _result_types(call: Call, types: Sequence[ShapedArray]) -> list[ShapedArray]:
+def _result_types(*types: ShapedArray, call: Call) -> list[ShapedArray]:
     in_dims, out_dims = call.dims(types)
-    batch, device_mesh = mapping.batch_shape(call.levels, types), mesh.mesh_of(*types)
-    specs = partition.specs(out_dims, partition.explicit_split(in_dims, types))
+    batch = mapping.batch_shape(call.levels, types)
     results = jax.tree.leaves(call.op.result_types(call.element_types(types)))
-    shardings = (jax.NamedSharding(device_mesh, spec) for spec in specs)
+    shardings = partition.shardings(mesh.mesh_of(*types), out_dims, partition.explicit_split(in_dims, types))
     return [
         types[0].update(shape=(*batch, *result.shape), dtype=result.dtype, weak_type=False, sharding=sharding)
         for result, sharding in zip(results, shardings, strict=True)
     ]
 
 
-def _batch(call: Call, arrays: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
+def _batch(arrays: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple[Arrays, list[int]]:
     mapped = tuple(axis is not None for axis in axes)
+    levels = (mapped, *call.levels)
     if call.op.treats_tokens_apart() and not call.levels:
-        names = _per_leaf(call.op.dims(inputs := call.tree.unflatten(arrays))[0], inputs)
-        per_token = tuple(name.startswith("...") for name in names)
-        if all(is_token or not is_mapped for is_token, is_mapped in zip(per_token, mapped, strict=True)):
-            return _op_p.bind(*_in_front(arrays, axes, per_token), call=call)
-    return _op_p.bind(*_in_front(arrays, axes, mapped), call=Call(call.op, call.tree, (mapped, *call.levels)))
+        inputs = call.tree.unflatten(arrays)
+        names = jax.tree.leaves(jax.tree.broadcast(call.op.dims(inputs)[0], inputs))
+        if all(name.startswith("...") for name in itertools.compress(names, mapped)):  # only more tokens
+            mapped, levels = tuple(name.startswith("...") for name in names), ()
+    in_front = jax.vmap(lambda *arrays: arrays, tuple(axes), tuple(0 if flag else None for flag in mapped))(*arrays)
+    results = _op_p.bind(*in_front, call=Call(call.op, call.tree, levels))
+    return results, [0] * len(results)
 
 
-def _in_front(arrays: Sequence[jax.Array], axes: Sequence[int | None], wanted: Sequence[bool]) -> partition.Arrays:
-    return jax.vmap(lambda *arrays: arrays, tuple(axes), tuple(0 if flag else None for flag in wanted))(*arrays)
-
-
-def _jvp(call: Call, arrays: Sequence[jax.Array], tangents: _Leaves) -> tuple[_Leaves, _Leaves]:
+def _jvp(arrays: Arrays, tangents: _Tangents, *, call: Call) -> tuple[Arrays, _Tangents]:
     def element(pair: tuple[_Leaves, _Leaves]) -> tuple[_Leaves, _Leaves]:
         results, result_tangents = call.op.jvp(*map(call.tree.unflatten, pair))
         return jax.tree.leaves(results), call.result_tree(arrays).flatten_up_to(result_tangents)
 
-    levels = tuple((*level, *_where_given(level, tangents)) for level in call.levels)
-    return mapping.vectorized(element, levels)((list(arrays), tangents))
+    given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    levels = tuple((*level, *_where_given(level, given)) for level in call.levels)
+    results, found = mapping.vectorized(element, levels)((list(arrays), given))
+    zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
+    return results, [zero if tangent is None else tangent for tangent, zero in zip(found, zeros, strict=True)]
 
 
-def _transpose(call: Call, types: Sequence[ShapedArray], arrays: _Leaves, cotangents: _Leaves) -> _Leaves:
-    if not (given := jax.tree.leaves(cotangents)):
+def _transpose(cotangents: _Tangents, *args: jax.Array | ad.UndefinedPrimal, call: Call) -> _Leaves:
+    types = [x.aval if isinstance(x, ad.UndefinedPrimal) else jax.typeof(x) for x in args]
+    arrays = [None if isinstance(x, ad.UndefinedPrimal) else x for x in args]
+    given = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
+    if not (count := len(jax.tree.leaves(given))):
         return [None] * len(arrays)
 
     def element(pair: tuple[_Leaves, _Leaves]) -> _Leaves:
@@ -127,8 +130,8 @@ def _transpose(call: Call, types: Sequence[ShapedArray], arrays: _Leaves, cotang
         shared = tuple(depth for depth, level in enumerate(call.levels) if not level[index])
         return partition.sharded_like(cotangent.sum(shared).astype(types[index].dtype), types[index])
 
-    levels = tuple((*_where_given(level, arrays), *[True] * len(given)) for level in call.levels)
-    found = mapping.vectorized(element, levels)((arrays, cotangents))
+    levels = tuple((*_where_given(level, arrays), *[True] * count) for level in call.levels)
+    found = mapping.vectorized(element, levels)((arrays, given))
     return [None if cotangent is None else finish(index, cotangent) for index, cotangent in enumerate(found)]
 
 
@@ -136,14 +139,18 @@ def _where_given(flags: Sequence[bool], values: _Leaves) -> list[bool]:
     return [flag for flag, value in zip(flags, values, strict=True) if value is not None]
 
 
-def _prune(call: Call, types: Sequence[ShapedArray], used: Sequence[bool]) -> tuple[Call, list[bool]]:
-    results = call.result_tree(types)
-    op = call.op.pruned(results.unflatten(used))
-    kept = results.flatten_up_to(op.result_types(call.element_types(types)))
-    return Call(op, call.tree, call.levels), [result is not None for result in kept]
+def _prune(used: list[bool], *rest: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = rest[-1]  # JAX 0.12.2 passes the live inputs before it
+    call, types = eqn.params["call"], [var.aval for var in eqn.invars]
+    if not any(used):
+        return [False] * len(types), None
+    op = call.op.pruned((results := call.result_tree(types)).unflatten(used))
+    kept = [result is not None for result in results.flatten_up_to(op.result_types(call.element_types(types)))]
+    outvars = list(itertools.compress(eqn.outvars, kept))
+    return [True] * len(types), eqn.replace(params={"call": Call(op, call.tree, call.levels)}, outvars=outvars)
 
 
-def _lower(call: Call, target: Target, *arrays: jax.Array) -> Sequence[jax.Array]:
+def _lower(target: Target, *arrays: jax.Array, call: Call) -> Arrays:
     site = Site(target, mapping.batch_shape(call.levels, arrays))
     row = call.op.choose(site, call.element_types(arrays))
 
@@ -151,28 +158,28 @@ def _lower(call: Call, target: Target, *arrays: jax.Array) -> Sequence[jax.Array
         run = functools.partial(row.run, call.op, site._replace(split=split))
         return jax.tree.leaves(row.vmap(run, call.levels)(call.tree.unflatten(shards)))
 
-    in_dims, out_dims = call.dims(arrays)
+    (in_dims, out_dims), manual = call.dims(arrays), call.op.manual_split()
     asks_xla = row.needs_shards and target.has_custom_partitioning
-    identity = _identity(call, target) if asks_xla else None
-    manual = call.op.manual_split()
+    identity = repr((call, target, _source_digest(inspect.getfile(type(call.op))))) if asks_xla else None
     return partition.on_shards(
         on_device, arrays, in_dims=in_dims, out_dims=out_dims, manual=manual, check_vma=False, identity=identity
     )
 
 
-def _identity(call: Call, target: Target) -> bytes:
-    folder = Path(inspect.getfile(type(call.op))).parent
-    return hashlib.sha256(repr((call, target, _source_digest(folder))).encode()).digest()
-
-
 @functools.cache
-def _source_digest(operation: Path) -> bytes:
-    """Tells an operation's code from another release's, in a compilation cache that both have used."""
-    shared = Path(__file__).parent
-    sources = sorted(path for folder in (operation, shared, shared.parent / "core") for path in folder.glob("*.py"))
+def _source_digest(operation: str) -> bytes:
+    """Tells the code beside an `operation`'s file from another release's, in a compilation cache that both use."""
+    folders = Path(operation).parent, Path(__file__).parent, Path(__file__).parents[1] / "core"
+    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
-_op_p = new_primitive(
-    "jaxloss_op", result_types=_result_types, batch=_batch, jvp=_jvp, transpose=_transpose, prune=_prune, lower=_lower
-)
+_op_p = Primitive("jaxloss_op")
+_op_p.multiple_results = True
+_op_p.def_abstract_eval(_result_types)
+dispatch.simple_impl(_op_p)
+batching.primitive_batchers[_op_p] = _batch
+ad.primitive_jvps[_op_p] = _jvp
+ad.primitive_transposes[_op_p] = _transpose
+partial_eval.dce_rules[_op_p] = _prune
+register_lowering(_op_p, _lower)

@@ -55,6 +55,22 @@ class Segments:
         bad = (self.given < 0) & (ids != 0)
         return _count(bad | (ids == 0) & (following(ids, 0, axes) != 0) if self.only_trailing else bad, axes) == 0
 
+    def check_reading_order(self) -> None:
+        """Refuses a document of several runs, if the ids are concrete. Traced ones need `only_in_reading_order`."""
+        if (known := concrete(self.given)) is None or not known.size:
+            return
+        ids = known.reshape(-1, known.shape[-1])
+        starts = ids != self.padding_id
+        starts[:, 1:] &= ids[:, 1:] != ids[:, :-1]
+        rows, columns = np.divmod(np.flatnonzero(starts), ids.shape[1])
+        order = np.lexsort((names := ids[rows, columns], rows))
+        if (again := order[1:][(np.diff(rows[order]) == 0) & (np.diff(names[order]) == 0)]).size:
+            raise ValueError(
+                f"segment_ids returns to {names[again[0]]} at position {columns[again[0]]} of row {rows[again[0]]}, so "
+                "the next token of a document is not its neighbour. Call shift_labels before permuting the row, and "
+                "permute the targets with it. If these are different documents, give each an id of its own."
+            )
+
     def only_in_reading_order(self, x: jax.Array, otherwise: int, axes: Axes) -> jax.Array:
         """`x`, with `otherwise` throughout each row that is not valid, or has a document of several runs."""
 
@@ -200,9 +216,7 @@ def _document_totals(values: jax.Array, ids: jax.Array, axes: Axes) -> Arrays:
     totals = _run_totals(values, ends)
     if axes:
         run = jnp.cumsum(ends, axis=-1, dtype=jnp.int32) - ends.astype(jnp.int32)
-        edges = lax.all_gather(_edges(totals, run, ends), axes, axis=values.ndim - 1)
-        outside = (lax.dynamic_index_in_dim(x, lax.axis_index(axes), -1, keepdims=False) for x in _outside(*edges))
-        totals = _add_at_edges(totals, run, *outside)
+        totals = _add_outside(totals, run, ends, axes)
     return _unless(_is_usual(ids, axes), functools.partial(_join_runs, axes=axes), (totals, ends), ids)
 
 
@@ -275,13 +289,17 @@ def _run_totals(values: jax.Array, ends: jax.Array) -> jax.Array:
     for i in range(_BLOCK):
         totals += jnp.where(run == run[..., i : i + 1], values[..., i : i + 1], 0)
 
-    totals = _add_at_edges(totals, run, *_outside(*_edges(totals, run, ends)))
-    return totals.reshape(*rows, blocks * _BLOCK)[..., :length]
+    return _add_outside(totals, run, ends, ()).reshape(*rows, blocks * _BLOCK)[..., :length]
 
 
-def _edges(totals: jax.Array, run: jax.Array, ends: jax.Array) -> tuple[jax.Array, ...]:
-    """What `_outside` needs to know of a block or shard, whose runs are numbered from 0."""
-    return totals[..., 0], totals[..., -1], run[..., -1] == 0, ~ends[..., -1]
+def _add_outside(totals: jax.Array, run: jax.Array, ends: jax.Array, axes: Axes) -> jax.Array:
+    """Completes the first and last runs of each block, or of each shard along `axes`. `run` numbers them from 0."""
+    edges = totals[..., 0], totals[..., -1], run[..., -1] == 0, ~ends[..., -1]
+    before, after = _outside(*(lax.all_gather(edges, axes, axis=totals.ndim - 1) if axes else edges))
+    if axes:
+        before, after = (lax.dynamic_index_in_dim(x, lax.axis_index(axes), -1, keepdims=False) for x in (before, after))
+    totals += jnp.where(run == 0, before[..., None], 0)
+    return totals + jnp.where(run == run[..., -1:], after[..., None], 0)
 
 
 def _outside(first: jax.Array, last: jax.Array, is_whole: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -312,8 +330,3 @@ def _delay(x: jax.Array, distance: ArrayLike) -> jax.Array:
     length = x.shape[-1]
     padded = jnp.concatenate([jnp.zeros_like(x), x], axis=-1)
     return lax.dynamic_slice_in_dim(padded, length - distance, length, axis=-1, allow_negative_indices=False)
-
-
-def _add_at_edges(totals: jax.Array, run: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
-    totals += jnp.where(run == 0, before[..., None], 0)
-    return totals + jnp.where(run == run[..., -1:], after[..., None], 0)

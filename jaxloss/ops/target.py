@@ -1,12 +1,14 @@
-"""What an operation is being lowered for, as JAX's lowering context shows it."""
+"""Lowering a primitive as ordinary JAX, written for the target that JAX's lowering context shows."""
 
-import contextlib
-import math
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, cast
 
 import jax
 from jax._src import config
+from jax._src.core import Primitive, ShapedArray  # importing jax.extend would import Pallas
 from jax.interpreters import mlir
+from jaxlib.mlir import ir
 
 from jaxloss.core import mesh
 
@@ -40,27 +42,50 @@ class Target(NamedTuple):
         return not self.auto_axes or self.has_custom_partitioning
 
 
-_pretended = jax.make_user_context()
+pretend = jax.make_user_context()
+"""For tests: under ``pretend(target)``, operations choose their implementations as they would on that device.
+
+``None`` is the real one. The mesh is still the program's own. It is part of ``jit``'s key, so nothing is reused.
+"""
 
 
-def pretend(device: Target | None) -> contextlib.AbstractContextManager[None]:
-    """For tests: operations choose their implementations as they would on `device`, or on the real one if ``None``.
-
-    The mesh is still the program's own. `device` is part of ``jit``'s key, so nothing is reused across it.
-    """
-    return _pretended(device)
+def register_lowering(primitive: Primitive, lower: Callable[..., Sequence[jax.Array]]) -> None:
+    """Has `primitive` lowered as ``lower(target, *arrays, **parameters)``, on every platform."""
+    for platform in (None, "cpu", "cuda", "rocm"):
+        mlir.register_lowering(primitive, functools.partial(_lower, lower, platform or "other"), platform=platform)
 
 
-def target_of(platform: str, context: mlir.LoweringRuleContext) -> tuple[Target, mlir.ModuleContext]:
+def _lower(
+    lower: Callable, platform: str, context: mlir.LoweringRuleContext, *values: ir.Value, **parameters: Hashable
+) -> Sequence[ir.Value]:
+    # Nothing is differentiated from here on, so an implementation need not say what varies over which axis.
+    types = [x.update(manual_axis_type=type(x.manual_axis_type)()) for x in cast(list[ShapedArray], context.avals_in)]
+    target, module = _target_of(platform, context.module_context, types)
+    kept = len(module.keepalives)
+    with config._check_vma(False):
+        rule = mlir.lower_fun(functools.partial(lower, target, **parameters))
+        results = rule(context.replace(module_context=module, avals_in=types), *values)
+    module.keepalives[kept:] = map(_UntilCompiled, module.keepalives[kept:])
+    return results
+
+
+class _UntilCompiled:
+    """Holds the callbacks of ``custom_partitioning``, which a serialised executable neither needs nor could take."""
+
+    def __init__(self, callbacks: object) -> None:
+        self.callbacks = callbacks
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+
+def _target_of(
+    platform: str, module: mlir.ModuleContext, types: list[ShapedArray]
+) -> tuple[Target, mlir.ModuleContext]:
     """The target, and the context of the module to lower into."""
-    module, axes = context.module_context, context.module_context.axis_context
-    for_export = module.lowering_parameters.for_export
-    devices = module.backend.devices() if module.backend and not for_export else []
-    target = _pretended.value or _device(platform, devices)
-
-    types = cast(list[jax.core.ShapedArray], context.avals_in)
-    device_mesh = mesh.mesh_of(*types)
-    outer = axes if isinstance(axes, mlir.ShardingContext) else None  # None inside a shard_map
+    devices = module.backend.devices() if module.backend and not module.lowering_parameters.for_export else []
+    target, device_mesh = pretend.value or _device(platform, devices), mesh.mesh_of(*types)
+    outer = module.axis_context if isinstance(module.axis_context, mlir.ShardingContext) else None  # as in shard_map
     if outer and device_mesh.size != outer.num_devices:  # the types do not name the mesh
         device_mesh = jax.sharding.AbstractMesh((outer.num_devices,), ("devices",))
     target = target._replace(devices=max(device_mesh.size, 1))
@@ -93,8 +118,27 @@ def _with_devices(
         return axes
     count, device_mesh = axes.num_devices, typed_mesh
     if count.bit_count() == 1:
-        bits = range(int(math.log2(count)))
+        bits = range(count.bit_length() - 1)
         device_mesh = jax.sharding.AbstractMesh((2,) * len(bits), tuple(f"bit{i}" for i in bits))
     if len(devices) < count or device_mesh.size != count:
         return None
     return mlir.ShardingContext(count, tuple(devices[:count]), device_mesh)
+
+
+def without_mesh(function: Callable[..., Sequence[jax.Array]]) -> Callable[..., Sequence[jax.Array]]:
+    """`function` of arrays, which sees no mesh in their types or in scope, wherever it is traced.
+
+    XLA calls for the body of ``custom_partitioning`` when it compiles. Under a mesh with an Explicit axis, JAX 0.12
+    would fill that body with sharding constraints, which nothing removes any more.
+    """
+
+    def call(*arrays: jax.Array) -> Sequence[jax.Array]:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return function(*map(_without_mesh_p.bind, arrays))
+
+    return call
+
+
+_without_mesh_p = Primitive("jaxloss_without_mesh")
+_without_mesh_p.def_abstract_eval(lambda x: ShapedArray(x.shape, x.dtype))
+mlir.register_lowering(_without_mesh_p, lambda context, x: [x])

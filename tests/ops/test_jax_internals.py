@@ -9,39 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax.extend.core import Primitive
 from jax.sharding import AxisType
 from support import make_mesh, place
 
-from jaxloss.ops import registration
+import jaxloss
 from jaxloss.ops.fusion import fusion_boundary
-from jaxloss.ops.target import Target, pretend
+from jaxloss.ops.target import Target, _UntilCompiled, pretend, register_lowering
 
 SEEN = []
 
 
-def _lower(call, target, x):
+def _lower(target, x, *, factor):
     SEEN.append((target, jax.typeof(x)))
-    return [call * x]
+    return [factor * x]
 
 
-_scale_p = registration.new_primitive(
-    "scale",
-    result_types=lambda call, types: list(types),
-    batch=lambda call, arrays, axes: _scale_p.bind(jnp.moveaxis(*arrays, *axes, 0), call=call),
-    jvp=lambda call, arrays, tangents: (_scale_p.bind(*arrays, call=call), _scale_p.bind(*tangents, call=call)),
-    transpose=lambda call, types, arrays, cotangents: _scale_p.bind(*cotangents, call=call),
-    prune=lambda call, types, used: (call, used),
-    lower=_lower,
-)
+_scale_p = Primitive("scale")
+_scale_p.multiple_results = True
+_scale_p.def_abstract_eval(lambda x, factor: [x])
+register_lowering(_scale_p, _lower)
 
 
 def triple(x):
-    return _scale_p.bind(x, call=3)[0]
-
-
-def test_a_primitive_has_all_its_rules():
-    x = jnp.arange(6.0).reshape(2, 3)
-    np.testing.assert_array_equal(jax.vmap(jax.grad(lambda x: triple(x) @ x), 1, 1)(x), 6 * x)
+    return _scale_p.bind(x, factor=3)[0]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +62,7 @@ def test_lowering_knows_an_export_and_a_tpu():
 
 
 def test_callbacks_are_left_out_of_a_pickle():
-    assert pickle.loads(pickle.dumps(registration._UntilCompiled(lambda: None))) == ()
+    assert pickle.loads(pickle.dumps(_UntilCompiled(lambda: None))) == ()
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is for CPUs")
@@ -96,6 +87,6 @@ def test_a_pretended_device_keeps_the_mesh_and_is_not_cached_away():
 
 def test_few_files_reach_into_jax():
     private = re.compile(r"jax\._src|jax\.interpreters|__version")
-    sources = Path(registration.__file__).parents[1].rglob("*.py")
+    sources = Path(jaxloss.__file__).parent.rglob("*.py")
     found = {path.stem for path in sources if private.search(path.read_text("utf-8"))}
-    assert found <= {"registration", "target", "fusion", "mosaic", "jaxprs"}
+    assert found <= {"primitive", "target", "fusion", "mosaic", "jaxprs"}
