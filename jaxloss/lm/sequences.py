@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jaxloss.core import mesh
 from jaxloss.core.checks import as_array, as_int, check_option, check_rank, check_shape, check_values, nan_unless
 from jaxloss.core.means import Mean, as_values_and_weights, divide, total_weight, weigh
-from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss, replicated_over
 from jaxloss.core.tokens import signed
+from jaxloss.core.types import Axes, AxisName
 from jaxloss.ops.segments import TRAILING, PaddingId, Segments, as_segments, document_sums, document_totals, following
 
 # Beyond every vocabulary. It is positive so that a mask such as `labels >= 0` does not hide it.

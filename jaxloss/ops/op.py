@@ -8,8 +8,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 import jax
 
 from jaxloss.core.checks import check_option
-from jaxloss.core.mesh import Axes
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import Axes, PyTree
 from jaxloss.ops import mapping
 from jaxloss.ops.partition import Split
 from jaxloss.ops.target import Target

@@ -20,8 +20,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxloss.core import mesh
-from jaxloss.core.mesh import Axes
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import Axes, PyTree
 from jaxloss.ops.mapping import Shaped
 from jaxloss.ops.target import without_mesh
 

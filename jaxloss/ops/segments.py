@@ -17,9 +17,9 @@ from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
 from jaxloss.core.checks import as_array, as_int, check_shape, concrete
-from jaxloss.core.mesh import Axes
 from jaxloss.core.tokens import signed
-from jaxloss.ops.partition import Arrays, on_shards, token_dims
+from jaxloss.core.types import Axes
+from jaxloss.ops.partition import Arrays, Split, on_shards, token_dims
 
 PaddingId: TypeAlias = int | Literal["trailing"] | None
 TRAILING: Final = "trailing"
@@ -141,14 +141,11 @@ def _along_rows(local: Callable[..., Arrays], args: list[jax.Array], axes: Axes,
     """``local(*shards, axes)`` on every device. Its arguments and `results` all have one shape."""
     dims = [(*token_dims(args[0].ndim - 1), "length")]
 
+    def on_device(split: Split, shards: Arrays) -> Arrays:
+        return local(*shards, split["length"])
+
     def run(*args: jax.Array) -> Arrays:
-        return on_shards(
-            lambda split, *shards: local(*shards, split["length"]),
-            args,
-            in_dims=dims * len(args),
-            out_dims=dims * results,
-            manual={"length": axes},
-        )
+        return on_shards(on_device, [args], in_dims=dims, out_dims=dims * results, manual={"length": axes})
 
     # A scan would split a nested shard_map in two, and JAX cannot lower what passes between the halves.
     nested = mesh.manual_axes() and any(any(jax.typeof(x).sharding.spec) for x in args)

@@ -51,22 +51,21 @@ pretend = jax.make_user_context()
 
 def register_lowering(primitive: Primitive, lower: Callable[..., Sequence[jax.Array]]) -> None:
     """Has `primitive` lowered as ``lower(target, *arrays, **parameters)``, on every platform."""
+
+    def rule(platform: str, context: mlir.LoweringRuleContext, *values: ir.Value, **parameters: Hashable) -> Sequence:
+        # Nothing is differentiated from here on, so an implementation need not say what varies over which axis.
+        given = cast(list[ShapedArray], context.avals_in)
+        types = [x.update(manual_axis_type=type(x.manual_axis_type)()) for x in given]
+        target, module = _target_of(platform, context.module_context, types)
+        kept = len(module.keepalives)
+        with config._check_vma(False):
+            emit = mlir.lower_fun(functools.partial(lower, target, **parameters))
+            results = emit(context.replace(module_context=module, avals_in=types), *values)
+        module.keepalives[kept:] = map(_UntilCompiled, module.keepalives[kept:])
+        return results
+
     for platform in (None, "cpu", "cuda", "rocm"):
-        mlir.register_lowering(primitive, functools.partial(_lower, lower, platform or "other"), platform=platform)
-
-
-def _lower(
-    lower: Callable, platform: str, context: mlir.LoweringRuleContext, *values: ir.Value, **parameters: Hashable
-) -> Sequence[ir.Value]:
-    # Nothing is differentiated from here on, so an implementation need not say what varies over which axis.
-    types = [x.update(manual_axis_type=type(x.manual_axis_type)()) for x in cast(list[ShapedArray], context.avals_in)]
-    target, module = _target_of(platform, context.module_context, types)
-    kept = len(module.keepalives)
-    with config._check_vma(False):
-        rule = mlir.lower_fun(functools.partial(lower, target, **parameters))
-        results = rule(context.replace(module_context=module, avals_in=types), *values)
-    module.keepalives[kept:] = map(_UntilCompiled, module.keepalives[kept:])
-    return results
+        mlir.register_lowering(primitive, functools.partial(rule, platform or "other"), platform=platform)
 
 
 class _UntilCompiled:
