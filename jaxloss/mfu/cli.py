@@ -8,15 +8,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jaxloss.mfu.formulas import flops_breakdown
 from jaxloss.mfu.peaks import peak_flops
 from jaxloss.mfu.scalars import as_count
 from jaxloss.mfu.spec import ModelSpec
 from jaxloss.mfu.utilization import compute_mfu
-
-_CONVENTIONS = {"non_causal": False, "causal": True}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             report = _report(args)
     except (ValueError, TypeError, OSError, ImportError) as error:
         parser.error(str(error))
-    print(json.dumps(report, indent=2) if args.json else _table(report))
+    print(report)
     for message in {str(warning.message) for warning in caught}:
         print(f"{parser.prog}: warning: {message}", file=sys.stderr)
 
@@ -92,25 +90,31 @@ def _stated_field(text: str) -> tuple[str, object]:
         raise argparse.ArgumentTypeError(f"the value of {name} cannot be read: {error}") from None
 
 
-def _report(args: argparse.Namespace) -> dict[str, Any]:
+def _report(args: argparse.Namespace) -> str:
     spec = ModelSpec.from_config(args.config, **dict(args.set))
     lengths = [as_count("--document-lengths", length) for length in args.document_lengths or ()]
     if max(lengths, default=0) > as_count("seq_len", args.seq_len):
         raise ValueError(f"a document of {max(lengths)} tokens does not fit a row of --seq-len {args.seq_len}")
     passes = {"frozen": args.frozen, "backward": args.backward}
-    flops = {
-        convention: _mean_flops(spec, lengths or [args.seq_len], causal=causal, **passes)
-        for convention, causal in _CONVENTIONS.items()
-    }
+    full, causal = (_mean_flops(spec, lengths or [args.seq_len], causal=each, **passes) for each in (False, True))
     run = {"seq_len": args.seq_len, "document_lengths": args.document_lengths, **passes}
-    report = {"model": dataclasses.asdict(spec), **run, "flops_per_token": flops}
+    report = {"model": dataclasses.asdict(spec), **run, "flops_per_token": {"non_causal": full, "causal": causal}}
+
+    modes = {"packed": lengths, "frozen": args.frozen, "forward only": not args.backward}
+    notes = "".join(f", {mode}" for mode, is_on in modes.items() if is_on)
+    rows = [(f"FLOPs per token at {args.seq_len:,}{notes}", "non-causal", "share", "causal")]
+    for part, flops in full.items():
+        if flops or part != "other":
+            rows.append((part.replace("_", " "), f"{flops:,}", f"{flops / full['total']:.1%}", f"{causal[part]:,}"))
+
     if args.tokens_per_second is not None:
+        devices = args.num_devices
         peak = args.peak_tflops * 1e12 if args.device is None else peak_flops(args.device, args.dtype)
-        mfu = {
-            name: compute_mfu(flops[name]["total"], args.tokens_per_second, args.num_devices, peak) for name in flops
-        }
-        report |= {"peak_flops_per_device": peak, "num_devices": args.num_devices, "mfu_percent": mfu}
-    return report
+        mfu, causal_mfu = (compute_mfu(each["total"], args.tokens_per_second, devices, peak) for each in (full, causal))
+        report |= {"peak_flops_per_device": peak, "num_devices": devices}
+        report["mfu_percent"] = {"non_causal": mfu, "causal": causal_mfu}
+        rows.append((f"MFU of {devices} x {peak / 1e12:g} TFLOP/s", f"{mfu:.2f}%", "", f"{causal_mfu:.2f}%"))
+    return json.dumps(report, indent=2) if args.json else _table(rows)
 
 
 def _mean_flops(spec: ModelSpec, lengths: Sequence[int], **options: bool) -> dict[str, int]:
@@ -123,18 +127,6 @@ def _mean_flops(spec: ModelSpec, lengths: Sequence[int], **options: bool) -> dic
     return means | {"total": sum(means.values())}
 
 
-def _table(report: dict[str, Any]) -> str:
-    full, causal = report["flops_per_token"].values()
-    modes = {"packed": report["document_lengths"], "frozen": report["frozen"], "forward only": not report["backward"]}
-    notes = "".join(f", {mode}" for mode, is_on in modes.items() if is_on)
-    rows = [(f"FLOPs per token at {report['seq_len']:,}{notes}", "non-causal", "share", "causal")]
-    for part, flops in full.items():
-        if part == "other" and not flops:
-            continue
-        rows.append((part.replace("_", " "), f"{flops:,}", f"{flops / full['total']:.1%}", f"{causal[part]:,}"))
-    if "mfu_percent" in report:
-        peak = f"{report['num_devices']} x {report['peak_flops_per_device'] / 1e12:g} TFLOP/s"
-        full_mfu, causal_mfu = report["mfu_percent"].values()
-        rows.append((f"MFU of {peak}", f"{full_mfu:.2f}%", "", f"{causal_mfu:.2f}%"))
+def _table(rows: Sequence[Sequence[str]]) -> str:
     label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("   ".join([label.ljust(label_width), *map(str.rjust, cells, widths)]) for label, *cells in rows)

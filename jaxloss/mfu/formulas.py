@@ -6,7 +6,7 @@ import functools
 from fractions import Fraction
 
 from jaxloss.mfu.layers import Projection
-from jaxloss.mfu.layers.work import Work
+from jaxloss.mfu.layers.sublayer import Work
 from jaxloss.mfu.scalars import as_count, as_flag
 from jaxloss.mfu.spec import ModelSpec, count_sublayers
 
@@ -93,7 +93,6 @@ def like_terms(spec: ModelSpec, frozen: bool, backward: bool) -> tuple[tuple[Wor
     matmuls = [(work, count) for sublayer, count in sublayers.items() for work in sublayer.work(width)]
     terms = collections.Counter[Work]()
     for work, count in [*matmuls, (Work("head", head), 1 + len(predictions))]:
-        passes = (work.passes.frozen if frozen else work.passes.trained) if backward else 1
-        term = Work(work.part, 1, keys=work.keys, longer_than=work.longer_than)
-        terms[term] += 2 * work.multiply_adds * passes * count
+        passes = (work.frozen_passes if frozen else work.passes) if backward else 1
+        terms[Work(work.part, 1, work.keys, work.longer_than)] += 2 * work.multiply_adds * passes * count
     return tuple(terms.items())

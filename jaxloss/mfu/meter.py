@@ -9,14 +9,14 @@ import operator
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
 from typing import NamedTuple
 
 import jax
 from jax.typing import ArrayLike
 
 from jaxloss.core.types import PyTree
-from jaxloss.mfu.peaks import UnknownPeakError, peak_flops
+from jaxloss.mfu.peaks import peak_flops
 from jaxloss.mfu.scalars import as_amount, as_count, check_scalar
 from jaxloss.mfu.utilization import compute_mfu
 
@@ -109,16 +109,13 @@ class ThroughputMeter:
         if totals is not None and (not isinstance(totals, Mapping) or set(totals) != set(_TOTALS)):
             raise TypeError(f"totals must be a mapping of {', '.join(_TOTALS)}, from totals(); got {totals!r:.200}")
         self._earlier = _Tally() if totals is None else _counted(*(totals[name] for name in _TOTALS))
-        self._peak = None
-        if peak_flops_per_device is not None:
-            self._peak = as_amount("peak_flops_per_device", peak_flops_per_device)
-        else:
-            with contextlib.suppress(UnknownPeakError):
-                self._peak = peak_flops()
+        peak = peak_flops_per_device
+        self._peak = None if peak is None else as_amount("peak_flops_per_device", peak)
+        with contextlib.suppress(ValueError):  # The table has no figure for this device.
+            self._peak = self._peak or peak_flops()
 
-        self._watcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ThroughputMeter")
-        self._newest: Future[None] | None = None  # The watcher takes steps in order.
-        self._errors: collections.deque[Exception] = collections.deque()
+        self._watcher = futures.ThreadPoolExecutor(max_workers=1, thread_name_prefix="ThroughputMeter")
+        self._pending: collections.deque[futures.Future[None]] = collections.deque()  # Steps end in this order.
         self._lock = threading.Lock()  # guards the next three, and is never held while waiting for a device
         self._all, self._timed = _Tally(), _Tally()
         self._last_ready = time.perf_counter()
@@ -153,7 +150,7 @@ class ThroughputMeter:
             self._step(*figures)
         compiled = self._compilations.count != self._compilations_seen.count
         self._compilations_seen.count = self._compilations.count
-        self._newest = self._watcher.submit(self._watch, leaves, figures, compiled)
+        self._pending.append(self._watcher.submit(self._watch, leaves, figures, compiled))
         self._raise_errors()
 
     def read(self) -> Throughput:
@@ -161,12 +158,17 @@ class ThroughputMeter:
         self._wait()
         with self._lock:
             total, timed = self._all, self._timed
+        flops = timed.flops if timed.steps else total.flops if total.steps else self._flops_per_token
+        has_flops = not math.isnan(flops)
 
         def rate(amount: float) -> float:
             return amount / timed.seconds if timed.steps else math.nan
 
-        flops = timed.flops if timed.steps else total.flops if total.steps else self._flops_per_token
-        has_flops = not math.isnan(flops)
+        def mfu(flops: float) -> float | None:
+            if self._peak is None or not has_flops:
+                return None
+            return compute_mfu(1, rate(flops), self._world_size, self._peak) if timed.steps else math.nan
+
         return Throughput(
             steps=self._earlier.steps + total.steps,
             tokens=self._earlier.tokens + total.tokens,
@@ -176,15 +178,15 @@ class ThroughputMeter:
             tokens_per_second=rate(timed.tokens),
             real_tokens_per_second=rate(timed.real_tokens),
             flops_per_second=rate(timed.flops) if has_flops else None,
-            mfu=self._mfu(rate(timed.flops)) if has_flops else None,
-            real_mfu=self._mfu(rate(timed.real_flops)) if has_flops else None,
+            mfu=mfu(timed.flops),
+            real_mfu=mfu(timed.real_flops),
         )
 
     def totals(self) -> dict[str, int]:
         """Waits for the steps recorded so far, and returns `steps`, `tokens` and `real_tokens` for a checkpoint."""
         self._wait()
-        with self._lock:
-            return {name: getattr(self._earlier.plus(self._all), name) for name in _TOTALS}
+        total = self._earlier.plus(self._all)
+        return {name: getattr(total, name) for name in _TOTALS}
 
     def reset_rates(self) -> None:
         """Makes the rates cover only the steps from here on. The totals go on."""
@@ -213,38 +215,26 @@ class ThroughputMeter:
         return step._replace(flops=amount, real_flops=amount)
 
     def _watch(self, leaves: list[object], figures: tuple[object, ...], compiled: bool) -> None:
-        try:
-            if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in (*leaves, *figures)):
-                raise ValueError("an array given to update was donated or deleted: pass the step's loss as result")
-            jax.block_until_ready(leaves)
-            with self._lock:
-                start, self._last_ready = self._last_ready, time.perf_counter()
-                seconds = self._last_ready - start
-            step = self._step(*figures)._replace(seconds=seconds)
-        except Exception as error:
-            self._errors.append(error)
-            return
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in (*leaves, *figures)):
+            raise ValueError("an array given to update was donated or deleted: pass the step's loss as result")
+        jax.block_until_ready(leaves)
+        with self._lock:
+            start, self._last_ready = self._last_ready, time.perf_counter()
+            seconds = self._last_ready - start
+        step = self._step(*figures)._replace(seconds=seconds)
         with self._lock:
             if self._all.steps and not compiled:
                 self._timed = self._timed.plus(step)
             self._all = self._all.plus(step)
 
     def _wait(self) -> None:
-        if self._newest is not None:
-            self._newest.result()
+        futures.wait(self._pending.copy())
         self._raise_errors()
 
     def _raise_errors(self) -> None:
         with self._lock:
-            if self._errors:
-                raise self._errors.popleft()
-
-    def _mfu(self, flops_per_second: float) -> float | None:
-        if self._peak is None:
-            return None
-        if math.isnan(flops_per_second):
-            return math.nan
-        return compute_mfu(1, flops_per_second, self._world_size, self._peak)
+            while self._pending and self._pending[0].done():
+                self._pending.popleft().result()
 
 
 class _PerThread(threading.local):

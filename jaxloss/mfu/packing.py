@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxloss.core.checks import as_array, check_rank, nan_unless
 from jaxloss.mfu.formulas import like_terms
-from jaxloss.mfu.layers.work import Work
+from jaxloss.mfu.layers.sublayer import Work
 from jaxloss.mfu.scalars import as_flag
 from jaxloss.mfu.spec import ModelSpec
 from jaxloss.ops.partition import on_shards, token_dims

@@ -11,10 +11,6 @@ from jaxloss.mfu.tables import table
 _DTYPES = ("bfloat16", "float16", "float8", "int8", "tf32")
 
 
-class UnknownPeakError(ValueError):
-    """The table has no figure for this device and dtype."""
-
-
 def peak_flops(device: jax.Device | str | None = None, dtype: DTypeLike = "bfloat16") -> float:
     """The dense matmul peak of one JAX device, in FLOP/s. An unknown device is an error, never a guess.
 
@@ -37,11 +33,11 @@ def peak_flops(device: jax.Device | str | None = None, dtype: DTypeLike = "bfloa
     devices = table("peaks")["devices"]
     found = (each["teraflops"] for each in devices.values() if re.fullmatch(each["device_kind"], _plain(kind)))
     if (peaks := next(found, None)) is None:
-        raise UnknownPeakError(
+        raise ValueError(
             f"the peak of device {kind!r} is unknown: give the peak yourself, or name one of {', '.join(devices)}"
         )
     if column not in peaks:
-        raise UnknownPeakError(f"device {kind!r} has no known peak for dtype {column}, only for {', '.join(peaks)}")
+        raise ValueError(f"device {kind!r} has no known peak for dtype {column}, only for {', '.join(peaks)}")
     return peaks[column] * 1e12
 
 

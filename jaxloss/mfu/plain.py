@@ -1,9 +1,7 @@
 """The layers of a plain decoder, from the flat sizes that `ModelSpec` takes."""
 
-import dataclasses
-
 from jaxloss.mfu.layers import MLP, Attention, Experts, LatentAttention, Layer, Sublayer
-from jaxloss.mfu.scalars import settle_sizes
+from jaxloss.mfu.scalars import Sizes
 
 _MAX_LAYERS = 2**20
 _LATENT_HEADS = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
@@ -15,10 +13,10 @@ _NEEDED_BY = {
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PlainSizes:
+class PlainSizes(Sizes):
     """`ModelSpec` describes each."""
 
+    _may_be_zero = "num_layers", "num_local_layers", "num_moe_layers", "qk_nope_head_dim", "qk_rope_head_dim"
     num_layers: int | None = None
     num_heads: int | None = None
     mlp_dim: int | None = None
@@ -42,9 +40,6 @@ class PlainSizes:
     expert_dim: int | None = None
     shared_expert_dim: int = 0
     shared_expert_gate: bool = False
-
-    def __post_init__(self) -> None:
-        settle_sizes(self, may_be_zero=("num_layers", "num_local_layers", "num_moe_layers", *_LATENT_HEADS[:2]))
 
     def layers(self, width: int) -> tuple[Layer, ...]:
         """The local layers come first, and those with experts last. Their order does not change the FLOPs."""

@@ -3,13 +3,10 @@
 import dataclasses
 import reprlib
 import sys
-from collections.abc import Collection
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import ClassVar, Self, dataclass_transform
 
 import jax
-
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
 
 
 def as_count(name: str, value: object, *, minimum: int = 1) -> int:
@@ -35,19 +32,6 @@ def as_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def settle_sizes(instance: "DataclassInstance", *, may_be_zero: Collection[str]) -> None:
-    """Checks the sizes and flags of a frozen dataclass, and makes them Python's own. Zero may also be a default."""
-    for field in dataclasses.fields(instance):
-        name, value = field.name, getattr(instance, field.name)
-        if value is field.default:
-            continue
-        if field.type in (bool, bool | None):
-            object.__setattr__(instance, name, as_flag(name, value))
-        elif field.type in (int, int | None):
-            minimum = 0 if field.default == 0 or name in may_be_zero else 1
-            object.__setattr__(instance, name, as_count(name, value, minimum=minimum))
-
-
 def check_scalar(name: str, value: object) -> None:
     """Refuses what cannot be one number on the host, without reading its value."""
     if isinstance(value, jax.core.Tracer):
@@ -64,3 +48,27 @@ def _as_number(name: str, value: object) -> int | float:
     if not abs(number) <= sys.float_info.max:  # `math.isfinite` overflows on a huge integer.
         raise ValueError(f"{name} must be finite, got {value!r}")
     return number
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
+class Sizes:
+    """Each subclass is a frozen dataclass, whose sizes and flags are checked and made Python's own."""
+
+    _may_be_zero: ClassVar[tuple[str, ...]] = ()  # So may a size whose default is zero.
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, frozen=True, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            name, value = field.name, getattr(self, field.name)
+            if value is not field.default and field.type in (bool, bool | None):
+                object.__setattr__(self, name, as_flag(name, value))
+            elif value is not field.default and field.type in (int, int | None):
+                minimum = 0 if field.default == 0 or name in self._may_be_zero else 1
+                object.__setattr__(self, name, as_count(name, value, minimum=minimum))
+
+    @classmethod
+    def of(cls, sizes: Mapping[str, object]) -> Self:
+        """From sizes that have not been checked yet."""
+        return cls(**sizes)

@@ -4,11 +4,9 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from jaxloss.mfu.layers import MLP, Attention, CompressedAttention, Experts, LatentAttention, Layer, Sublayer
-from jaxloss.mfu.layers.sublayer import as_layers
+from jaxloss.mfu.layers import KINDS, MLP, Attention, CompressedAttention, Experts, LatentAttention, Layer, Sublayer
 from jaxloss.mfu.plain import PlainSizes
 from jaxloss.mfu.scalars import as_count
 
@@ -73,11 +71,11 @@ class ModelSpec:
         projected_embedding_dim: int | None = None,
         **sizes: int | None,
     ) -> None:
-        width, plain = as_count("hidden_size", hidden_size), PlainSizes(**sizes)  # type: ignore[arg-type]
+        width, plain = as_count("hidden_size", hidden_size), PlainSizes.of(sizes)
         if layers is None:
             layers = plain.layers(width)
         else:
-            layers = as_layers("layers", layers)
+            layers = _as_layers("layers", layers)
             for name, size in vars(plain).items():
                 if size != _NOT_GIVEN[name] and (name, size) != ("num_layers", len(layers)):
                     raise ValueError(
@@ -91,7 +89,7 @@ class ModelSpec:
             hidden_size=width,
             num_layers=len(layers),
             layers=layers,
-            mtp_layers=as_layers("mtp_layers", mtp_layers),
+            mtp_layers=_as_layers("mtp_layers", mtp_layers),
             projected_embedding_dim=projected_embedding_dim,
         )
 
@@ -112,7 +110,7 @@ class ModelSpec:
 
         return read_config(config, stated)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> int | None:
         if name not in _NOT_GIVEN:
             raise AttributeError(f"ModelSpec has no attribute {name!r}")
         return next(iter(sizes_named(self, name)), _NOT_GIVEN[name])
@@ -127,6 +125,21 @@ class ModelSpec:
     def _identity(self) -> tuple[object, ...]:
         counts = frozenset(count_sublayers(self.layers).items())
         return self.vocab_size, self.hidden_size, self.num_layers, counts, self.mtp_layers, self.projected_embedding_dim
+
+
+def _as_layers(name: str, layers: object) -> tuple[Layer, ...]:
+    """`layers` as nested tuples. A sublayer may be in its saved form, a mapping of its fields and its `kind`."""
+    if not isinstance(layers, list | tuple) or not all(isinstance(layer, list | tuple) for layer in layers):
+        raise TypeError(f"{name} must be a list of layers, each a list or tuple of sublayers, got {layers!r:.80}")
+    return tuple(tuple(_as_sublayer(name, sublayer) for sublayer in layer) for layer in layers)
+
+
+def _as_sublayer(name: str, value: object) -> Sublayer:
+    if isinstance(value, Sublayer):
+        return value
+    if not isinstance(value, Mapping) or str(value.get("kind")) not in KINDS:
+        raise TypeError(f"{name} holds {value!r:.80}, but a sublayer's kind must be one of {', '.join(sorted(KINDS))}")
+    return KINDS[value["kind"]].of({field: size for field, size in value.items() if field != "kind"})
 
 
 def count_sublayers(layers: Sequence[Layer]) -> collections.Counter[Sublayer]:

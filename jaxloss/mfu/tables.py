@@ -2,10 +2,13 @@
 
 import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+Table: TypeAlias = Mapping[str, Any]  # JSON, whose layout only the code that reads it knows.
 
 
 @functools.cache
-def table(name: str) -> dict[str, Any]:
+def table(name: str) -> Table:
     return json.loads((Path(__file__).parent / "data" / f"{name}.json").read_bytes())

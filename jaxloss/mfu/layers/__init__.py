@@ -37,3 +37,4 @@ __all__ = [
     "ShortConv",
     "Sublayer",
 ]
+KINDS = {kind.__name__: kind for kind in Sublayer.__subclasses__()}

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from jaxloss.mfu.layers.sublayer import Sublayer, sizes
-from jaxloss.mfu.layers.work import Keys, PassCounts, Work, projections, scores
+from jaxloss.mfu.layers.sublayer import Keys, Sublayer, Work, projections, scores
 
 
-@sizes
 class Attention(Sublayer):
     """Multi-head, grouped-query or multi-query attention.
 
@@ -50,20 +48,16 @@ class Attention(Sublayer):
         yield scores(heads * (key + value), Keys(self.window, self.chunked))
 
 
-@sizes
 class LatentAttention(Sublayer):
     """Attention whose keys and values are expanded from a low-rank latent (DeepSeek-V2).
 
     Attributes:
-        num_heads: heads.
+        num_heads, v_head_dim, chunked, gate_dim: as for `Attention`.
         kv_lora_rank: size of the latent.
         qk_nope_head_dim: size of the part of a key that is expanded from the latent.
         qk_rope_head_dim: size of the rotary part, which all heads share.
-        v_head_dim: size of a value head.
         q_lora_rank: rank of the query projection; full by default.
         window: the most keys that a token attends to: a sliding window, or those that an `Indexer` selects.
-        chunked: whether the window is a fixed block of the sequence.
-        gate_dim: outputs of a projection that gates the result.
     """
 
     num_heads: int
@@ -84,13 +78,11 @@ class LatentAttention(Sublayer):
         yield scores(heads * (plain + rotary + value), Keys(self.window, self.chunked))
 
 
-@sizes
 class CompressedAttention(Sublayer):
     """Attention to a sliding window and to pooled earlier tokens, with one head that is key and value (DeepSeek-V4).
 
     Attributes:
-        num_heads: query heads.
-        head_dim: size of a head.
+        num_heads, head_dim: as for `Attention`.
         q_lora_rank: rank of the query projection.
         o_groups: groups of heads in the output projection.
         o_lora_rank: rank of each group's output projection.
@@ -120,13 +112,11 @@ class CompressedAttention(Sublayer):
             yield scores(2 * all_heads, Keys(reach, tokens_per_key=self.tokens_per_key))
 
 
-@sizes
 class Indexer(Sublayer):
     """Scores every key cheaply, to select those that a sparse attention attends to (DeepSeek-V3.2).
 
     Attributes:
-        num_heads: query heads. They share one key head.
-        head_dim: size of a head.
+        num_heads, head_dim: as for `Attention`. The query heads share one key head.
         q_lora_rank: size of what its queries are projected from, which is usually the attention's query latent.
         skipped_up_to: the length up to which a document needs no selection, so that the indexer does not run.
         tokens_per_key: tokens that are pooled into one key.
@@ -149,9 +139,8 @@ class Indexer(Sublayer):
         weights = projections(self.q_lora_rank * queries + width * (self.key_projections * self.head_dim + weighed))
         per_key = scores(queries + weighed, Keys(tokens_per_key=self.tokens_per_key))
         # No gradient flows through a selection, so only its own weights call for a backward pass.
-        passes = PassCounts(trained=3 if self.trained else 1, frozen=1)
         for work in weights, per_key:
-            yield work._replace(passes=passes, longer_than=self.skipped_up_to)
+            yield work._replace(longer_than=self.skipped_up_to, passes=3 if self.trained else 1, frozen_passes=1)
 
 
 def _queries(width: int, rank: int, size: int) -> Work:

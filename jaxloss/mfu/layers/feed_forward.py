@@ -2,18 +2,11 @@
 
 from collections.abc import Iterator
 
-from jaxloss.mfu.layers.sublayer import Sublayer, sizes
-from jaxloss.mfu.layers.work import Work
+from jaxloss.mfu.layers.sublayer import Sublayer, Work
 
 
-@sizes
 class MLP(Sublayer):
-    """A dense MLP.
-
-    Attributes:
-        dim: inner width.
-        gated: whether it has three matrices (SwiGLU, GeGLU) or two.
-    """
+    """A dense MLP of inner width `dim`. It has three matrices if it is `gated` (SwiGLU, GeGLU), and otherwise two."""
 
     dim: int
     gated: bool
@@ -22,7 +15,6 @@ class MLP(Sublayer):
         yield Work("mlp", _mlp(width, self.dim, self.gated))
 
 
-@sizes
 class Experts(Sublayer):
     """A router and its experts.
 
@@ -58,14 +50,8 @@ class Experts(Sublayer):
         yield Work("experts", router + routed + shared)
 
 
-@sizes
 class Projection(Sublayer):
-    """Any other matrix that each token is multiplied by.
-
-    Attributes:
-        inputs: its rows.
-        outputs: its columns.
-    """
+    """Any other matrix that each token is multiplied by, with `inputs` rows and `outputs` columns."""
 
     inputs: int
     outputs: int

@@ -6,23 +6,17 @@ counts Gated DeltaNet: one multiply-add per entry of the state, for each step th
 
 from collections.abc import Iterator
 
-from jaxloss.mfu.layers.sublayer import Sublayer, sizes
-from jaxloss.mfu.layers.work import Work, projections, scores
+from jaxloss.mfu.layers.sublayer import Sublayer, Work, projections, scores
 
 _LINEAR_STEPS = 2  # Add an outer product to the state, and read the state with the query.
 _DELTA_STEPS = 4  # The delta rule first reads what the state holds for the key, and erases it.
 
 
-@sizes
 class GatedDeltaNet(Sublayer):
-    """Linear attention by the gated delta rule (Qwen3-Next).
+    """Linear attention by the gated delta rule (Qwen3-Next), after a convolution of `kernel_size`.
 
-    Attributes:
-        num_key_heads: query and key heads.
-        num_value_heads: value heads, each with a state.
-        key_head_dim: size of a query or key head.
-        value_head_dim: size of a value head.
-        kernel_size: taps of the depthwise convolution.
+    It has `num_key_heads` query and key heads of size `key_head_dim`. Each of its `num_value_heads` value heads, of
+    size `value_head_dim`, has a state.
     """
 
     num_key_heads: int
@@ -39,15 +33,11 @@ class GatedDeltaNet(Sublayer):
         yield scores(_DELTA_STEPS * self.key_head_dim * values)
 
 
-@sizes
 class KimiDeltaAttention(Sublayer):
-    """The delta rule with a decay for each channel (Kimi Linear).
+    """The delta rule with a decay for each channel (Kimi Linear), after a convolution of `kernel_size`.
 
-    Attributes:
-        num_heads: heads.
-        head_dim: size of a head, and rank of the decay's and the gate's projections.
-        kernel_size: taps of the depthwise convolution.
-        full_rank_gate: whether the gate is one full matrix instead (Kimi K3).
+    It has `num_heads` heads of size `head_dim`, which is also the rank of the decay's and the gate's projections. With
+    `full_rank_gate`, the gate is one full matrix instead (Kimi K3).
     """
 
     num_heads: int
@@ -63,14 +53,8 @@ class KimiDeltaAttention(Sublayer):
         yield scores(_DELTA_STEPS * self.head_dim * inner)
 
 
-@sizes
 class LightningAttention(Sublayer):
-    """Linear attention with a fixed decay and an output gate (MiniMax-01).
-
-    Attributes:
-        num_heads: heads.
-        head_dim: size of a head.
-    """
+    """Linear attention with a fixed decay and an output gate (MiniMax-01), in `num_heads` heads of size `head_dim`."""
 
     num_heads: int
     head_dim: int
@@ -81,15 +65,10 @@ class LightningAttention(Sublayer):
         yield scores(_LINEAR_STEPS * self.head_dim * inner)
 
 
-@sizes
 class Mamba(Sublayer):
-    """A selective state-space layer.
+    """A selective state-space layer, after a convolution of `kernel_size`.
 
-    Attributes:
-        inner_dim: channels.
-        state_dim: size of each channel's state.
-        dt_rank: rank of the step size's projection.
-        kernel_size: taps of the depthwise convolution.
+    Each of its `inner_dim` channels has a state of size `state_dim`. The step size's projection has rank `dt_rank`.
     """
 
     inner_dim: int
@@ -102,16 +81,11 @@ class Mamba(Sublayer):
         yield scores(_LINEAR_STEPS * self.state_dim * self.inner_dim)
 
 
-@sizes
 class Mamba2(Sublayer):
-    """A state-space layer with one decay for each head.
+    """A state-space layer with one decay for each of `num_heads` heads.
 
-    Attributes:
-        inner_dim: channels of all heads together.
-        num_heads: heads.
-        state_dim: size of each channel's state.
-        num_groups: groups of heads that share the vectors with which the state is written and read.
-        kernel_size: taps of the depthwise convolution.
+    `inner_dim`, of all heads together, `state_dim` and `kernel_size` are as for `Mamba`. The heads are in `num_groups`
+    groups, which share the vectors with which the state is written and read.
     """
 
     inner_dim: int
@@ -127,13 +101,8 @@ class Mamba2(Sublayer):
         yield scores(_LINEAR_STEPS * self.state_dim * self.inner_dim)
 
 
-@sizes
 class ShortConv(Sublayer):
-    """A depthwise convolution between two gates, in place of attention (LFM2).
-
-    Attributes:
-        kernel_size: taps of the convolution.
-    """
+    """A convolution of `kernel_size` between two gates, in place of attention (LFM2)."""
 
     kernel_size: int
 

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator
 
-from jaxloss.mfu.layers.sublayer import Sublayer, sizes
-from jaxloss.mfu.layers.work import ACTIVATIONS, Work
+from jaxloss.mfu.layers.sublayer import Sublayer, Work
 
 
-@sizes
 class HyperConnection(Sublayer):
-    """Connects one sublayer to several residual streams, with weights that depend on the token (DeepSeek-V4).
+    """Connects one sublayer to `num_streams` residual streams, with weights that depend on the token (DeepSeek-V4).
 
-    Attributes:
-        num_streams: residual streams.
-        mixes_streams: whether a matrix also mixes the streams with each other.
+    With `mixes_streams`, a matrix also mixes the streams with each other.
     """
 
     num_streams: int
@@ -23,62 +19,45 @@ class HyperConnection(Sublayer):
         mixing = streams * streams if self.mixes_streams else 0
         yield Work("other", streams * width * (2 * streams + mixing))
         # Writing the result to the streams sums nothing: it is elementwise, and so it is free.
-        yield Work("other", width * (streams + mixing), ACTIVATIONS)
+        yield Work("other", width * (streams + mixing), frozen_passes=3)
 
 
-@sizes
 class HyperHead(Sublayer):
-    """Joins the residual streams after the last layer, with weights that depend on the token.
-
-    Attributes:
-        num_streams: residual streams.
-    """
+    """Joins `num_streams` residual streams after the last layer, with weights that depend on the token."""
 
     num_streams: int
 
     def work(self, width: int) -> Iterator[Work]:
         yield Work("other", self.num_streams * width * self.num_streams)
-        yield Work("other", self.num_streams * width, ACTIVATIONS)
+        yield Work("other", self.num_streams * width, frozen_passes=3)
 
 
-@sizes
 class AttentionResidual(Sublayer):
     """Makes a sublayer's input by attending to the token's states after earlier blocks of layers (Kimi K3).
 
-    Attributes:
-        num_states: states that it weighs, the current one included.
+    It weighs `num_states` of them, the current one included.
     """
 
     num_states: int
 
     def work(self, width: int) -> Iterator[Work]:
         yield Work("other", self.num_states * width)
-        yield Work("other", self.num_states * width, ACTIVATIONS)
+        yield Work("other", self.num_states * width, frozen_passes=3)
 
 
-@sizes
 class AltUp(Sublayer):
-    """Predicts several residual streams from each other, and corrects them with one layer's output (Gemma 3n).
-
-    Attributes:
-        num_streams: residual streams.
-    """
+    """Predicts `num_streams` residual streams from each other, and corrects them by one layer's output (Gemma 3n)."""
 
     num_streams: int
 
     def work(self, width: int) -> Iterator[Work]:
         streams = self.num_streams
         yield Work("other", 2 * width * streams + streams**3 + streams**2)  # The two steps' routers and coefficients.
-        yield Work("other", width * streams**2, ACTIVATIONS)
+        yield Work("other", width * streams**2, frozen_passes=3)
 
 
-@sizes
 class PerLayerEmbedding(Sublayer):
-    """A second embedding of the token, for one layer (Gemma 4).
-
-    Attributes:
-        dim: its size.
-    """
+    """A second embedding of the token, of size `dim`, for one layer (Gemma 4)."""
 
     dim: int
 
@@ -86,14 +65,10 @@ class PerLayerEmbedding(Sublayer):
         yield Work("other", 3 * width * self.dim)  # A projection of the first embedding, a gate and an output.
 
 
-@sizes
 class Engram(Sublayer):
-    """Embeddings of the token's n-grams, which are gated and convolved into each residual stream.
+    """Embeddings of the token's n-grams, of size `dim` together.
 
-    Attributes:
-        dim: size of those embeddings together.
-        num_streams: residual streams.
-        kernel_size: taps of the depthwise convolution.
+    They are gated into each of `num_streams` residual streams, through a convolution of `kernel_size`.
     """
 
     dim: int
@@ -103,4 +78,4 @@ class Engram(Sublayer):
     def work(self, width: int) -> Iterator[Work]:
         streams = self.num_streams * width
         yield Work("other", self.dim * (streams + width) + self.kernel_size * streams)
-        yield Work("other", streams, ACTIVATIONS)
+        yield Work("other", streams, frozen_passes=3)

@@ -1,38 +1,67 @@
-"""What all sublayers share."""
+"""What all sublayers share: they give the multiply-adds of one token, and how those grow with its document."""
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Self, TypeAlias, TypeVar, dataclass_transform
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
-from jaxloss.mfu.layers.work import Work
-from jaxloss.mfu.scalars import settle_sizes
+import jax
 
-_Class = TypeVar("_Class", bound=type["Sublayer"])
-KINDS: dict[str, type["Sublayer"]] = {}
+from jaxloss.mfu.scalars import Sizes
 
-
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
-def sizes(cls: _Class) -> _Class:
-    """Makes a sublayer a frozen dataclass, which a saved spec can name."""
-    KINDS[cls.__name__] = cls
-    return dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)  # type: ignore[return-value]
+_Length = TypeVar("_Length", Fraction, jax.Array)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Sublayer(abc.ABC):
-    """The sizes of one part of a layer, such as its attention or its MLP."""
+class Keys(NamedTuple):
+    """The keys that a query meets."""
 
+    window: int | None = None  # In tokens.
+    chunked: bool = False
+    tokens_per_key: int = 1
+
+    def per_query(self, length: _Length, causal: bool, minimum: Callable[..., _Length]) -> _Length:
+        """Their mean number in a document. `minimum` is the one for the type of `length`."""
+        window = length if self.window is None else minimum(length, self.window)
+        if self.chunked:
+            rest = length % window
+            tokens = (window - rest * (window - rest) / length) / (2 if causal else 1)
+        else:
+            tokens = window - window * window / (2 * length) if causal else window
+        return tokens / self.tokens_per_key
+
+
+class Work(NamedTuple):
+    """Forward multiply-adds of one token, or with `keys`, of one token for each key."""
+
+    part: Literal["attention_projections", "attention_scores", "mlp", "experts", "head", "other"]
+    multiply_adds: int
+    keys: Keys | None = None
+    longer_than: int = 0  # Documents up to this length skip the work.
+    passes: int = 3  # A training step does the work once, and once more for each operand's gradient.
+    frozen_passes: int = 2  # A frozen weight has no gradient. A product of two activations still takes three.
+
+
+def projections(multiply_adds: int) -> Work:
+    return Work("attention_projections", multiply_adds)
+
+
+def scores(multiply_adds: int, keys: Keys | None = None) -> Work:
+    return Work("attention_scores", multiply_adds, keys, frozen_passes=3)
+
+
+class Sublayer(Sizes, abc.ABC):
+    """The sizes of one part of a layer, such as its attention or its MLP.
+
+    Wherever one has a `kernel_size`, that is the number of taps of a depthwise convolution.
+    """
+
+    _may_be_zero = "qk_nope_head_dim", "qk_rope_head_dim", "kv_projections"
     kind: str = dataclasses.field(init=False)  # The class's name, so that `dataclasses.asdict` keeps it.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", type(self).__name__)
-        settle_sizes(self, may_be_zero=("qk_nope_head_dim", "qk_rope_head_dim", "kv_projections"))
-
-    @classmethod
-    def of(cls, sizes: Mapping[str, object]) -> Self:
-        """From sizes that have not been checked yet."""
-        return cls(**sizes)
+        super().__post_init__()
 
     def __repr__(self) -> str:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self) if field.init)
@@ -44,18 +73,3 @@ class Sublayer(abc.ABC):
 
 
 Layer: TypeAlias = Sequence[Sublayer]
-
-
-def as_layers(name: str, layers: object) -> tuple[Layer, ...]:
-    """`layers` as nested tuples. A sublayer may be in its saved form, a mapping of its fields and its `kind`."""
-    if not isinstance(layers, list | tuple) or not all(isinstance(layer, list | tuple) for layer in layers):
-        raise TypeError(f"{name} must be a list of layers, each a list or tuple of sublayers, got {layers!r:.80}")
-    return tuple(tuple(_as_sublayer(name, sublayer) for sublayer in layer) for layer in layers)
-
-
-def _as_sublayer(name: str, value: object) -> Sublayer:
-    if isinstance(value, Sublayer):
-        return value
-    if not isinstance(value, Mapping) or str(value.get("kind")) not in KINDS:
-        raise TypeError(f"{name} holds {value!r:.80}, but a sublayer's kind must be one of {', '.join(sorted(KINDS))}")
-    return KINDS[value["kind"]].of({field: size for field, size in value.items() if field != "kind"})

@@ -4,7 +4,7 @@ They ask for a field by Llama's or DeepSeek's key. An option is a number, a flag
 """
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 from jaxloss.mfu import layers
 from jaxloss.mfu.layers import Layer
@@ -18,19 +18,17 @@ Gate = Literal["head", "channel", None]
 _PER_LAYER = {"head_dim": "head_dim", "num_key_value_heads": "num_kv_heads", "num_attention_heads": "num_heads"}
 
 
-def resolved(fields: Fields, layer: int, options: dict[str, Option]) -> dict[str, Any]:
-    """The options that have a value, which a config may give for each layer in a list."""
-    sizes = {name: fields.get(option) if isinstance(option, str) else option for name, option in options.items()}
-    for name, key in options.items():
-        if isinstance(key, str) and isinstance(sizes[name], list | tuple):
-            sizes[name] = rules.entry(fields, key, layer)
-        elif isinstance(key, str) and not isinstance(sizes[name], bool | None):
-            sizes[name] = fields.optional(key) or None
-    return {name: size for name, size in sizes.items() if size is not None}
+def resolve(fields: Fields, layer: int, option: Option) -> int | None:
+    """The value of an option, which a config may give for each layer in a list."""
+    if not isinstance(option, str):
+        return option
+    if not isinstance(value := fields.get(option), list | tuple):
+        return value if isinstance(value, bool) else fields.optional(option) or None
+    return None if (size := rules.entry(fields, option, layer)) is None else as_count(option, size, minimum=0)
 
 
-def required(fields: Fields, layer: int, key: str) -> int:
-    return resolved(fields, layer, {key: key}).get(key) or fields.size(key)
+def resolved(fields: Fields, layer: int, options: dict[str, Option]) -> dict[str, int]:
+    return {name: size for name, option in options.items() if (size := resolve(fields, layer, option)) is not None}
 
 
 def head_dim(fields: Fields) -> int:
@@ -75,15 +73,15 @@ def indexer(fields: Fields, layer: int, query_dim: str = "q_lora_rank", **option
 
 
 def indexed_attention(
-    fields: Fields, layer: int, indexer_layers: rules.Rule = True, gated: bool = False, **options: Any
+    fields: Fields, layer: int, indexer_layers: rules.Rule = True, gated: bool = False, **options: Option
 ) -> Layer:
     """A layer without an indexer takes the keys that an earlier layer's selected. `options` are the indexer's."""
     top_k = fields.size("index_topk")
-    listed = rules.entry(fields, "indexer_types", layer, {"full": True, "shared": False})
+    listed = rules.meaning(fields, "indexer_types", layer, {"full": True, "shared": False})
     has_indexer = rules.holds(indexer_layers, fields, layer) if listed is None else listed
     # If the last pool may be left out, even a short document loses keys to the selection.
     options["skipped_up_to"] = 0 if fields.flag("index_kpool_always_select_tail") is False else top_k
-    selection = indexer(fields, layer, **options) if has_indexer else ()
+    selection = indexer(fields, layer, "q_lora_rank", **options) if has_indexer else ()
     return (*selection, *latent_attention(fields, layer, gated, top_k))
 
 
@@ -130,7 +128,7 @@ def mamba2(fields: Fields, layer: int, head_dim: str | None = None) -> Layer:
 
 
 def gated_mlp(fields: Fields, layer: int, dim: str = "intermediate_size") -> Layer:
-    return (layers.MLP(dim=required(fields, layer, dim), gated=True),)
+    return (layers.MLP(dim=resolve(fields, layer, dim) or fields.size(dim), gated=True),)
 
 
 def ungated_mlp(fields: Fields, layer: int) -> Layer:
@@ -161,7 +159,7 @@ def experts(
     shared = given.get("count", 0) if shared_count else int(bool(shared_dim))
     sizes = {
         "num_experts": fields.size("num_local_experts"),
-        "num_experts_per_tok": required(fields, layer, "num_experts_per_tok"),
+        "num_experts_per_tok": resolve(fields, layer, "num_experts_per_tok") or fields.size("num_experts_per_tok"),
         "expert_dim": expert_dim,
         "gated": gated,
         "shared_expert_dim": shared * (given.get("dim", 0) if shared_dim else expert_dim),

@@ -4,7 +4,7 @@ import math
 
 from jaxloss.mfu import layers
 from jaxloss.mfu.layers import Layer
-from jaxloss.mfu.readers import builders, rules
+from jaxloss.mfu.readers import builders
 from jaxloss.mfu.readers.fields import Fields
 
 
@@ -46,12 +46,12 @@ def minimax_sparse_attention(fields: Fields, layer: int) -> Layer:
 def kimi_attention_residuals(fields: Fields, layer: int) -> Layer:
     """Before the attention, before the MLP and before the head. The first layer of each block keeps one more state."""
     block = fields.size("attn_res_block_size")
-    kept = [math.ceil(layer / block), *[layer // block + 1] * (2 if layer + 1 == rules.depth(fields) else 1)]
+    kept = [math.ceil(layer / block), *[layer // block + 1] * (2 if layer + 1 == fields.depth() else 1)]
     return [layers.AttentionResidual(num_states=states + 1) for states in kept if states]
 
 
 def _shares_kv(fields: Fields, layer: int) -> bool:
-    return layer >= rules.depth(fields) - (fields.optional("num_kv_shared_layers") or 0)
+    return layer >= fields.depth() - (fields.optional("num_kv_shared_layers") or 0)
 
 
 def gemma_attention(fields: Fields, layer: int, **options: builders.Option) -> Layer:
@@ -81,7 +81,7 @@ def gemma4_mlp(fields: Fields, layer: int) -> Layer:
 def gemma3n_streams(fields: Fields, layer: int) -> Layer:
     """One matrix makes each further stream before the first layer, and one takes it back after the last."""
     width, streams = fields.size("hidden_size"), fields.size("altup_num_inputs")
-    ends = (layer == 0) + (layer + 1 == rules.depth(fields)) if streams > 1 else 0
+    ends = (layer == 0) + (layer + 1 == fields.depth()) if streams > 1 else 0
     ends_matrices = [layers.Projection(inputs=width, outputs=(streams - 1) * width) for _ in range(ends)]
     return (layers.AltUp(num_streams=streams), *ends_matrices)
 

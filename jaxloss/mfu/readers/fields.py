@@ -2,7 +2,6 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jaxloss.mfu.readers.sections import ABSENT, Section, is_section, lookup, nested_fields, sections
 from jaxloss.mfu.scalars import as_amount, as_count, as_flag
@@ -58,7 +57,7 @@ class Fields:
     def spell(self, *names: str) -> list[str]:
         return [spelling for name in names for spelling in self.spellings.get(name, (name,))]
 
-    def get(self, *names: str) -> Any:
+    def get(self, *names: str) -> object:
         """The value, or `None`. A field that is present and null does not take its default."""
         return self._find(names)[1]
 
@@ -81,18 +80,18 @@ class Fields:
     def factor(self, name: str) -> float:
         return as_amount(*self._find([name])) if self.get(name) is not None else self.size(name)
 
-    def layer_count(self, *names: str) -> int:
-        return checked_depth(self._find(names)[0], self.size(*names, minimum=0))
+    def depth(self, name: str = "num_hidden_layers") -> int:
+        return checked_depth(self._find([name])[0], self.size(name, minimum=0))
 
     def flag(self, *names: str) -> bool | None:
         name, value = self._find(names)
         return None if value is None else as_flag(name, value)
 
-    def items(self, *names: str) -> Sequence[Any] | None:
+    def items(self, *names: str) -> Sequence[object] | None:
         name, value = self._find(names)
-        if value is not None and (isinstance(value, str) or not isinstance(value, Sequence)):
-            raise TypeError(f"{name} must be a list or tuple, got {value!r:.80}")
-        return value
+        if value is None or (isinstance(value, Sequence) and not isinstance(value, str)):
+            return value
+        raise TypeError(f"{name} must be a list or tuple, got {value!r:.80}")
 
     def refuse(self, neutral: Mapping[str, object]) -> None:
         """Raises if one of these fields is set, and not to the value that leaves the model a plain decoder."""
@@ -100,7 +99,7 @@ class Fields:
             if (found := self.get(name)) and label(found) != label(value):
                 raise uncountable(f"there is no formula for a model with {name}={found!r}")
 
-    def _find(self, asked: Sequence[str]) -> tuple[str, Any]:
+    def _find(self, asked: Sequence[str]) -> tuple[str, object]:
         names = self.spell(*asked)
         self.consulted.update(name.partition(".")[0] for name in names)
         found = [(name, self.stated[name], "") for name in names if name in self.stated]

@@ -1,12 +1,11 @@
 """Hugging Face configs, read as transformers builds them, by the entries of `data/model_types.json`."""
 
 import copy
+from typing import cast
 
-from jaxloss.mfu.readers import rules
 from jaxloss.mfu.readers.fields import Fields, uncountable, unsettled
 from jaxloss.mfu.readers.model_type import ModelType
-from jaxloss.mfu.readers.names import FIELD_OF
-from jaxloss.mfu.readers.sections import sections
+from jaxloss.mfu.readers.sections import FIELD_OF, sections
 from jaxloss.mfu.readers.unread import refuse_unread
 from jaxloss.mfu.spec import ModelSpec
 from jaxloss.mfu.tables import table
@@ -31,12 +30,7 @@ def read(fields: Fields) -> ModelSpec:
     if not fields.spell("num_hidden_layers"):  # Its layers are those that it lists.
         listed = fields.items("layer_types") or str(fields.get(*model.listed_in))
         fields.defaults = {**fields.defaults, "num_hidden_layers": len(listed)}
-    spec = ModelSpec(
-        vocab_size=fields.size("vocab_size"),
-        hidden_size=fields.size("hidden_size"),
-        layers=[model.layer(fields, index) for index in range(rules.depth(fields))],
-        projected_embedding_dim=fields.optional("projected_embedding_dim"),
-    )
+    spec = model.spec(fields)
 
     window = [model.window] if model.local_layers is not None or fields.flag("use_sliding_window") is False else []
     keys = *fields.spell(*fields.defaults, *model.keys), *model.preferred, *model.preferred.values()
@@ -63,7 +57,7 @@ def _refuse_other_heads(fields: Fields) -> None:
 
 def _enter_text_model(fields: Fields) -> str:
     """Makes the text decoder's config the one that `fields` reads, and returns its type."""
-    name = fields.get("model_type")
+    name = cast(str, fields.get("model_type"))
     if (wrapper := table("model_types")["multimodal"].get(name)) is None:
         return name
     if fields.get("text_config") is not None:

@@ -2,7 +2,6 @@
 
 import enum
 
-from jaxloss.mfu.readers import rules
 from jaxloss.mfu.readers.fields import Fields, checked_depth, label, uncountable, unsettled
 from jaxloss.mfu.readers.model_type import ModelType
 from jaxloss.mfu.readers.unread import refuse_unread
@@ -28,17 +27,12 @@ def read(fields: Fields) -> ModelSpec:
     fields.defaults = {**blocks["common"]["defaults"], **fields.defaults, **sizes}
     block.prepare(fields, blocks["common"])
 
-    depth, predictions = rules.depth(fields), checked_depth("mtp_num_layers", fields.optional("mtp_num_layers") or 0)
+    predictions = checked_depth("mtp_num_layers", fields.optional("mtp_num_layers") or 0)
     if name == "deepseek" and (fields.flag("use_index_share") or (fields.optional("hc_mult") or 1) > 1):
         fields.refuse({"mtp_num_layers": 0})
     if name == "deepseek4" and (sizes["num_key_value_heads"] != 1 or not fields.flag("use_indexer")):
         raise uncountable("the formula for compressed attention needs num_kv_heads=1 and use_indexer=True")
-    spec = ModelSpec(
-        vocab_size=fields.size("vocab_size"),
-        hidden_size=sizes["hidden_size"],
-        layers=[block.layer(fields, index) for index in range(depth)],
-        mtp_layers=[block.layer(fields, depth) for _ in range(predictions)],
-    )
+    spec = block.spec(fields, predictions)
     refuse_unread(fields, spec, own=blocks["own_fields"])
     return spec
 

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 from jaxloss.mfu.readers.fields import Fields, checked_depth, unsettled
 from jaxloss.mfu.scalars import as_count
+from jaxloss.mfu.tables import Table
 
 # Every layer or none; those that meet all of a mapping's conditions; or those that meet any rule of a list.
-Rule: TypeAlias = "bool | Mapping[str, Any] | Sequence[Rule]"
+Rule: TypeAlias = "bool | Table | Sequence[Rule]"
+_Meaning = TypeVar("_Meaning")
 
 
 def holds(rule: Rule, fields: Fields, layer: int) -> bool:
@@ -19,26 +21,22 @@ def holds(rule: Rule, fields: Fields, layer: int) -> bool:
     return layer >= 0 and all(CONDITIONS[name](fields, layer, argument) for name, argument in conditions)
 
 
-def depth(fields: Fields) -> int:
-    return fields.layer_count("num_hidden_layers")
+def entry(fields: Fields, name: str, layer: int) -> object:
+    """This layer's entry in the list `name`, if any. A layer past the last is one of multi-token prediction."""
+    listed = text if isinstance(text := fields.get(name), str) else fields.items(name)
+    if listed is not None and len(listed) < fields.depth():
+        raise ValueError(f"{fields.spell(name)[0]} has {len(listed)} entries for {fields.depth()} layers")
+    return listed[layer] if listed and layer < fields.depth() else None
 
 
-def entry(fields: Fields, name: str, layer: int, meanings: Mapping[str, Any] | None = None) -> Any:
-    """This layer's entry in the list `name`, or what `meanings` makes of it. It is `None` without that list."""
-    if (listed := fields.get(name) if isinstance(fields.get(name), str) else fields.items(name)) is None:
+def meaning(fields: Fields, name: str, layer: int, meanings: Mapping[str, _Meaning]) -> _Meaning | None:
+    """What this layer's entry in the list `name` stands for."""
+    if fields.get(name) is None or layer >= fields.depth():
         return None
-    if len(listed) < depth(fields):
-        raise ValueError(f"{fields.spell(name)[0]} has {len(listed)} entries for {depth(fields)} layers")
-    if meanings is None or layer >= depth(fields):  # A layer past the last is one of multi-token prediction.
-        return listed[layer] if layer < depth(fields) else None
-    value = listed[layer]
-    word = (
-        value
-        if isinstance(value, str)
-        else str(as_count(name, int(value) if isinstance(value, bool) else value, minimum=0))
-    )
+    value = int(given) if isinstance(given := entry(fields, name, layer), bool) else given
+    word = value if isinstance(value, str) else str(as_count(name, value, minimum=0))
     if word not in meanings:
-        raise ValueError(f"{name} holds {value!r}, but its entries must be {' or '.join(meanings)}")
+        raise ValueError(f"{name} holds {given!r}, but its entries must be {' or '.join(meanings)}")
     return meanings[word]
 
 
@@ -69,7 +67,7 @@ def _has_rope(fields: Fields, layer: int) -> bool:
 
 
 def _glm_indexer(fields: Fields, layer: int) -> bool:
-    listed = entry(fields, "index_topk_pattern", layer, {"F": True, "S": False, "full": True, "shared": False})
+    listed = meaning(fields, "index_topk_pattern", layer, {"F": True, "S": False, "full": True, "shared": False})
     position = max(layer + 1 - fields.size("index_skip_topk_offset", minimum=0), 0)
     return position % (fields.optional("index_topk_freq") or 1) == 0 if listed is None else listed
 
@@ -85,7 +83,7 @@ def _maxtext_indexer(fields: Fields, layer: int) -> bool:
 
 def _gemma4_small_local(fields: Fields, layer: int) -> bool:
     """The pattern follows from the model's name, which MaxText's model file does not hold."""
-    name = fields.get("model_name") or {35: "gemma4-e2b", 42: "gemma4-e4b"}.get(depth(fields))
+    name = fields.get("model_name") or {35: "gemma4-e2b", 42: "gemma4-e4b"}.get(fields.depth())
     if name not in ("gemma4-e2b", "gemma4-e4b"):
         raise unsettled("the layers' pattern depends on whether this is gemma4-e2b or gemma4-e4b", "model_name=...")
     return not _is_last_of(fields, layer, 5 if name == "gemma4-e2b" else 6)
@@ -93,7 +91,7 @@ def _gemma4_small_local(fields: Fields, layer: int) -> bool:
 
 def _gpt_neo_local(fields: Fields, layer: int) -> bool:
     """`attention_types` is a list of patterns, each with its number of repeats."""
-    kinds: list[str] = []
+    kinds: list[object] = []
     for item in fields.items("attention_types") or [[["global", "local"], 12]]:
         match item:
             case [[*pattern], int(repeats)] if set(pattern) <= {"global", "local"}:
@@ -101,8 +99,8 @@ def _gpt_neo_local(fields: Fields, layer: int) -> bool:
                 kinds += pattern * repeats
             case _:
                 raise ValueError(f"attention_types holds {item!r:.80}, but its entries must be [pattern, repeats]")
-    if len(kinds) != depth(fields):
-        raise ValueError(f"attention_types has {len(kinds)} entries for {depth(fields)} layers")
+    if len(kinds) != fields.depth():
+        raise ValueError(f"attention_types has {len(kinds)} entries for {fields.depth()} layers")
     return kinds[layer] == "local"
 
 
@@ -114,11 +112,11 @@ _TESTS: dict[str, Callable[[Fields, int], bool]] = {
     "maxtext_indexer": _maxtext_indexer,
     "gemma4_small_local": _gemma4_small_local,
     "gpt_neo_local": _gpt_neo_local,
-    "olmo_hybrid_full": lambda fields, layer: _is_last_of(fields, layer, min(4, depth(fields))),
-    "is_last": lambda fields, layer: layer + 1 >= depth(fields),
+    "olmo_hybrid_full": lambda fields, layer: _is_last_of(fields, layer, min(4, fields.depth())),
+    "is_last": lambda fields, layer: layer + 1 >= fields.depth(),
 }
 # Each takes the config, the layer's index, and a key of the config or a number.
-CONDITIONS: dict[str, Callable[[Fields, int, Any], bool]] = {
+CONDITIONS: dict[str, Callable[..., bool]] = {
     "if": _is_on,
     "if_above_one": lambda fields, layer, key: (fields.optional(key) or 0) > 1,
     "if_absent": lambda fields, layer, key: fields.get(key) is None,

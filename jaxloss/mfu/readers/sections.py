@@ -1,4 +1,4 @@
-"""The sections of a nested config, as Hydra, ml_collections and Levanter users write them."""
+"""The names and nested sections of a config, as people write them. `data/conventions.json` lists the usual ones."""
 
 import contextlib
 import dataclasses
@@ -6,16 +6,20 @@ import enum
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, MutableSequence, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from jaxloss.mfu.readers.names import CONVENTIONS, suggests
+from jaxloss.mfu.tables import table
 
+CONVENTIONS = table("conventions")
+NAMES_OF = {field: (field, *names) for field, names in CONVENTIONS["synonyms"].items()}
+# `hidden_dim` is the model's width or the MLP's.
+FIELD_OF = {name: field for field, names in NAMES_OF.items() for name in names} | {"hidden_dim": "hidden_size"}
 ABSENT = object()
 _MAX_DEPTH = 8
 # In a section about one part, a field keeps its name if that says which part is meant. Any other takes the section's
 # name, so that `moe.top_k` is `moe_top_k`, and `moe.hidden_size` is not taken for the model's width.
 _PART_SECTIONS = CONVENTIONS["part_sections"]
-READ_SECTIONS = {*CONVENTIONS["model_sections"], *_PART_SECTIONS}
+READ = {*CONVENTIONS["model_sections"], *_PART_SECTIONS}
 
 
 class Section(NamedTuple):
@@ -31,13 +35,18 @@ class Section(NamedTuple):
         return f" in section {'.'.join(self.path)!r}" if self.path else ""
 
 
+def suggests(meaning: Literal["structural", "incidental", "other_subject", "unusual_attention"], name: str) -> bool:
+    """Whether a word in `name` has that meaning. Such a guess may refuse a config, but never changes a count."""
+    return bool(re.search("|".join(CONVENTIONS["patterns"][meaning]), name.lower()))
+
+
 def sections(config: object, dismissed: Collection[str], path: tuple[str, ...] = ()) -> Iterator[Section]:
     """`config`, and those of its sections that describe the model."""
     if hasattr(config, "to_diff_dict") and hasattr(config, "to_dict"):
         config = config.to_dict()  # The objects of transformers have attributes that their files lack.
-    inner = {name: lookup(config, name) for name in sorted(READ_SECTIONS - {*dismissed})}
+    inner = {name: lookup(config, name) for name in sorted(READ - {*dismissed})}
     inner = {name: value for name, value in inner.items() if is_section(value) and path.count(name) < 2}
-    if path and path[-1] in _PART_SECTIONS:
+    if Section(path, config).is_part:
         part, words = path[-1], re.compile(_PART_SECTIONS[path[-1]])
         yield Section(path, {k if words.search(k) else f"{part}_{k}": value for k, value in entries(config).items()})
     elif not inner.keys() & {"config", "cfg"} or hasattr(config, "keys"):

@@ -5,9 +5,9 @@ import numbers
 import re
 from collections.abc import Collection, Sequence
 
+from jaxloss.mfu.readers import sections
 from jaxloss.mfu.readers.fields import Fields, label, uncountable
-from jaxloss.mfu.readers.names import FIELD_OF, names_of, suggests
-from jaxloss.mfu.readers.sections import READ_SECTIONS, Section, entries, is_section, nested_fields
+from jaxloss.mfu.readers.sections import FIELD_OF, NAMES_OF, Section, entries, is_section, nested_fields, suggests
 from jaxloss.mfu.spec import ModelSpec, sizes_named
 
 # Words in the name of a switch, and the size of a ModelSpec that it would cancel by being off.
@@ -28,7 +28,7 @@ def refuse_unread(
         found = entries(section.fields)
         fields.consulted.update(fields.dismissed & found.keys())
         found = {name: found[name] for name in sorted(found.keys() - passed)}
-        found = {name: value for name, value in found.items() if not (name in READ_SECTIONS and is_section(value))}
+        found = {name: each for name, each in found.items() if not (name in sections.READ and is_section(each))}
         for name, value in found.items():
             is_strict = (strict or section.is_part) and not suggests("incidental", name)
             if _contradicts(name, value, spec, defaulted) or (is_strict and _changes_model(name.lower(), value, spec)):
@@ -42,7 +42,7 @@ def refuse_unread(
 
 
 def _unread(fields: Fields, section: Section, name: str, value: object, dismissal: str) -> ValueError:
-    keys = [key for key in names_of(FIELD_OF.get(name, name)) if key in fields.consulted and key != name]
+    keys = [key for key in NAMES_OF.get(FIELD_OF.get(name, ""), ()) if key in fields.consulted and key != name]
     reason = f"this kind of config reads {keys[0]}, not {name}" if keys and name == dismissal else "it is not read"
     return uncountable(
         f"{name}={value!r}{section.where} may change the FLOPs, but {reason}. State its effect, if it has one, and "
@@ -58,7 +58,7 @@ def _contradicts(name: str, value: object, spec: ModelSpec, defaulted: Collectio
     if not _is_size(value) or not (field := FIELD_OF.get(name) or _misspelt(name, defaulted)):
         return False
     if "shared" in field or "dense" in field:  # Configs count these in several ways, so only their absence is sure.
-        return not (spec.shared_expert_dim if "shared" in field else spec.num_layers - spec.num_moe_layers)
+        return not (spec.shared_expert_dim if "shared" in field else spec.num_layers != spec.num_moe_layers)
     sizes = sizes_named(spec, field) or ([1] if "num_experts" in field else [])
     if field == "mlp_dim" or name == "hidden_dim":
         sizes += sizes_named(spec, "mlp_dim") + sizes_named(spec, "expert_dim")
@@ -68,7 +68,7 @@ def _contradicts(name: str, value: object, spec: ModelSpec, defaulted: Collectio
 
 def _misspelt(name: str, defaulted: Collection[str]) -> str | None:
     for field in defaulted:
-        if field.startswith(f"{name}_") or difflib.get_close_matches(name, names_of(field), cutoff=0.8):
+        if field.startswith(f"{name}_") or difflib.get_close_matches(name, NAMES_OF[field], cutoff=0.8):
             return field
     return None
 
