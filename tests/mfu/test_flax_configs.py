@@ -165,6 +165,9 @@ def test_containers(container):
         (DENSE | {"sliding_window": 8}, DENSE | {"window": 8}),
         (DENSE | {"sliding_window": 8, "use_sliding_window": False}, DENSE),
         (MOE | {"first_k_dense_replace": 2, "top_k": 40}, MOE | {"num_moe_layers": 4}),
+        (MOE | {"n_shared_experts": 0, "shared_expert_dim": 9, "shared_expert_gate": True}, MOE),
+        (MOE | {"n_shared_experts": 1, "shared_expert_dim": 9}, MOE | {"shared_expert_dim": 9}),
+        (MOE | {"n_shared_experts": 2}, MOE | {"shared_expert_dim": 144}),
     ],
 )
 def test_projects_and_conventions(config, expected):
@@ -192,6 +195,7 @@ def test_a_saved_spec_reads_back(model_type):
         (DENSE | {"qkv_dim": 30}, "qkv_dim=30", {"head_dim": 8}),
         (GEMMA | {"num_layers": 6, "sliding_window_size": 8}, "which layers", {"num_local_layers": 3}),
         (MOE | {"n_shared_experts": 2, "shared_expert_intermediate_size": 9}, "each shared", {"shared_expert_dim": 18}),
+        (MOE | {"n_shared_experts": 1, "shared_expert_dim": 0}, "width 0", {"shared_expert_dim": 72}),
     ],
 )
 def test_an_unsettled_field_shows_how_to_state_it(config, message, stated):

@@ -150,16 +150,27 @@ def _experts(fields: Fields, num_layers: int, mlp_dim: int) -> dict[str, int | N
         return {}
     # Samplers have a `top_k` too, so that is the last resort.
     fallback = ["top_k"] if fields.get("num_experts_per_tok") is None else []
-    expert_dim, shared_dim = fields.optional("expert_dim") or None, fields.optional("shared_expert_dim")
-    shared = fields.optional("num_shared_experts") or 0
-    if shared > 1 and shared_dim and "shared_expert_dim" not in fields.stated:
-        raise unsettled(f"{shared_dim} could be the width of each shared expert or of all", "shared_expert_dim=...")
+    expert_dim = fields.optional("expert_dim") or None
+    shared_dim = _shared_expert_dim(fields, expert_dim or mlp_dim)
     moe_layers, dense_layers = fields.optional("num_moe_layers"), fields.optional("num_dense_layers")
     return {
         "num_experts": fields.size("num_experts"),
         "num_experts_per_tok": fields.size("num_experts_per_tok", *fallback),
         "num_moe_layers": max(num_layers - dense_layers, 0) if moe_layers is None and dense_layers else moe_layers,
         "expert_dim": expert_dim,
-        "shared_expert_dim": shared * (expert_dim or mlp_dim) if shared_dim is None else shared_dim,
-        "shared_expert_gate": bool(fields.flag("shared_expert_gate")),
+        "shared_expert_dim": shared_dim,
+        "shared_expert_gate": bool(fields.flag("shared_expert_gate") and shared_dim),
     }
+
+
+def _shared_expert_dim(fields: Fields, expert_dim: int) -> int:
+    """A config whose count of shared experts is 0 often keeps a width for them."""
+    dim, count = fields.optional("shared_expert_dim"), fields.optional("num_shared_experts")
+    if dim is None:
+        return (count or 0) * expert_dim
+    if count is None or "shared_expert_dim" in fields.stated:
+        return dim
+    if count > 1 or (count and not dim):
+        reason = f"{dim} could be the width of each shared expert or of all" if dim else "shared experts have width 0"
+        raise unsettled(reason, "shared_expert_dim=...")
+    return count * dim
