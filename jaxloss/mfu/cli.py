@@ -11,10 +11,9 @@ from fractions import Fraction
 from typing import NoReturn
 
 from jaxloss.mfu.formulas import flops_breakdown
-from jaxloss.mfu.peaks import peak_flops
 from jaxloss.mfu.scalars import as_count
 from jaxloss.mfu.spec import ModelSpec
-from jaxloss.mfu.utilization import compute_mfu
+from jaxloss.mfu.utilization import compute_mfu, peak_flops
 
 
 class _Parser(argparse.ArgumentParser):

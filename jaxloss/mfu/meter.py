@@ -16,9 +16,8 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxloss.core.types import PyTree
-from jaxloss.mfu.peaks import peak_flops
 from jaxloss.mfu.scalars import as_amount, as_count, check_scalar
-from jaxloss.mfu.utilization import compute_mfu
+from jaxloss.mfu.utilization import compute_mfu, peak_flops
 
 _TOTALS = ("steps", "tokens", "real_tokens")  # Checkpoints hold these names.
 

@@ -29,25 +29,21 @@ class ModelSpec:
         mtp_layers: the same for each layer of multi-token prediction. Each also costs a projection from twice the
             model's width, and another pass through the output head.
         projected_embedding_dim: width of the embedding and head, if projected to and from `hidden_size` (OPT).
-        num_layers: layers.
-        num_heads: query heads.
+        num_layers: the length of `layers`.
+        num_heads, num_kv_heads, chunked: as for `layers.Attention`.
         mlp_dim: inner width of a dense MLP.
         gated_mlp: whether MLPs and experts have three matrices (SwiGLU, GeGLU) or two.
-        num_kv_heads: key and value heads; `num_heads` by default.
         head_dim: `hidden_size / num_heads` by default.
         window: keys that a token of a local layer attends to.
         num_local_layers: layers that have the window; all by default. The others are global.
-        chunked: whether the window is a fixed block of the sequence (Llama 4) and does not slide.
         global_num_kv_heads, global_head_dim: the sizes in global layers, where they differ (Gemma 4).
         global_keys_are_values: whether one projection gives both in global layers (Gemma 4).
         kv_lora_rank: rank of latent attention (DeepSeek). With it, `qk_nope_head_dim`, `qk_rope_head_dim` and
             `v_head_dim` replace `head_dim` and `num_kv_heads`.
         q_lora_rank: rank of its query projection; full by default.
-        num_experts, num_experts_per_tok: routed experts in a layer, and those that a token goes through.
+        num_experts, num_experts_per_tok, shared_expert_dim, shared_expert_gate: as for `layers.Experts`.
         num_moe_layers: layers that have experts; all by default.
         expert_dim: inner width of a routed expert; `mlp_dim` by default.
-        shared_expert_dim: summed inner width of the experts that every token goes through.
-        shared_expert_gate: whether a learned scalar gates their output (Qwen2-MoE).
 
     >>> spec = ModelSpec(vocab_size=256, hidden_size=64, num_layers=2, num_heads=4, mlp_dim=172, gated_mlp=True)
     >>> spec.head_dim, spec.layers[0]

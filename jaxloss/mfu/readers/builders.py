@@ -31,8 +31,8 @@ def resolved(fields: Fields, layer: int, options: dict[str, Option]) -> dict[str
     return {name: size for name, option in options.items() if (size := resolve(fields, layer, option)) is not None}
 
 
-def head_dim(fields: Fields) -> int:
-    return fields.optional("head_dim") or fields.size("hidden_size") // fields.size("num_attention_heads")
+def head_dim(fields: Fields, key: str = "head_dim") -> int:
+    return fields.optional(key) or fields.size("hidden_size") // fields.size("num_attention_heads")
 
 
 def attention(fields: Fields, layer: int, gate: Gate = None, **options: Option) -> Layer:

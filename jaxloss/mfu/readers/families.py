@@ -33,8 +33,7 @@ def mimo_local_attention(fields: Fields, layer: int) -> Layer:
 
 
 def minicpm3_attention(fields: Fields, layer: int) -> Layer:
-    derived = fields.size("hidden_size") // fields.size("num_attention_heads")
-    return builders.latent_attention(fields, layer, v_head_dim=fields.optional("v_head_dim") or derived)
+    return builders.latent_attention(fields, layer, v_head_dim=builders.head_dim(fields, "v_head_dim"))
 
 
 def minimax_sparse_attention(fields: Fields, layer: int) -> Layer:
