@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloss.core.checks import as_array, as_int, check_rank, check_shape, check_values, concrete, is_amount
-from jaxloss.core.mesh import Axes
+from jaxloss.core.checks import Kind, as_array, as_int, check_rank, check_shape, check_values, concrete, is_amount
+from jaxloss.core.types import Axes
 from jaxloss.ops.op import ImplementationName, check_implementation_name
 from jaxloss.ops.router.op import MOST_EXPERTS, kernels_can_take
 from jaxloss.ops.segments import PaddingId, Segments, as_segments
@@ -53,10 +53,14 @@ def as_router(
     layer_axis: object,
     implementation: ImplementationName,
 ) -> Router:
-    logits, layer_axis = _as_logits(router_logits, layer_axis)
-    for stack in logits:
+    layers = _as_layers("router_logits", router_logits, layer_axis, "floating-point")
+    first_name, first = next(iter(layers.items()))
+    axis = _as_layer_axis(layer_axis, first_name, first)
+    for name, stack in layers.items():
+        check_shape(name, stack, first.shape, f"the tokens and experts of {first_name}")
         check_implementation(implementation, "router_logits", stack)
-    router = Router(logits, None, None, None, isinstance(router_logits, list | tuple), layer_axis, implementation)
+    is_list = isinstance(router_logits, list | tuple)
+    router = Router(tuple(layers.values()), None, None, None, is_list, axis, implementation)
     shape = router.token_shape
     return dataclasses.replace(router, mask=as_mask(mask, shape), segments=as_segments(segment_ids, padding_id, shape))
 
@@ -82,30 +86,25 @@ def check_implementation(implementation: object, name: str, x: jax.Array) -> Non
         )
 
 
-def _as_logits(router_logits: object, layer_axis: object) -> tuple[Stacks, int | None]:
-    """The layers' logits, and `layer_axis` counted from the front."""
-    layers = _named_layers("router_logits", router_logits, layer_axis)
-    stacks = {name: as_array(name, layer, "floating-point") for name, layer in layers.items()}
-    first_name, first = next(iter(stacks.items()))
-    for name, stack in stacks.items():
-        check_shape(name, stack, first.shape, f"the tokens and experts of {first_name}")
-    check_rank(first_name, first, 2, "[tokens, experts] or [batch, length, experts]")
-    if first.shape[-1] == 0:
-        raise ValueError(f"{first_name} has shape {first.shape}, but must have at least one expert.")
+def _as_layer_axis(layer_axis: object, name: str, logits: jax.Array) -> int | None:
+    """`layer_axis` counted from the front, if it suits the shape of `logits`."""
+    check_rank(name, logits, 2, "[tokens, experts] or [batch, length, experts]")
+    if logits.shape[-1] == 0:
+        raise ValueError(f"{name} has shape {logits.shape}, but must have at least one expert.")
     if layer_axis is None:
-        if first.ndim > 3:
+        if logits.ndim > 3:
             raise ValueError(
-                f"{first_name} has shape {first.shape}, but one layer is [tokens, experts] or [batch, length, experts]."
+                f"{name} has shape {logits.shape}, but one layer is [tokens, experts] or [batch, length, experts]."
                 " If it is a stack of layers, pass layer_axis: pooling them would hide their imbalance."
             )
-        return tuple(stacks.values()), None
-    check_rank(first_name, first, 3, "[layers, ..., tokens, experts] when layer_axis is given")
+        return None
+    check_rank(name, logits, 3, "[layers, ..., tokens, experts] when layer_axis is given")
     axis = as_int("layer_axis", layer_axis)
-    if not -first.ndim <= axis < first.ndim - 1 or axis == -1:
-        raise ValueError(f"layer_axis is {axis}, but must be an axis of shape {first.shape} other than the last.")
-    if first.shape[axis] == 0:
-        raise ValueError(f"{first_name} has shape {first.shape}, but must hold at least one layer along axis {axis}.")
-    return (first,), axis % first.ndim
+    if not -logits.ndim <= axis < logits.ndim - 1 or axis == -1:
+        raise ValueError(f"layer_axis is {axis}, but must be an axis of shape {logits.shape} other than the last.")
+    if logits.shape[axis] == 0:
+        raise ValueError(f"{name} has shape {logits.shape}, but must hold at least one layer along axis {axis}.")
+    return axis % logits.ndim
 
 
 def as_mask(mask: object, shape: tuple[int, ...]) -> jax.Array | None:
@@ -135,38 +134,36 @@ def real_tokens(
 
 def check_scores(router: Router) -> None:
     """For ``score="identity"``. Traced scores are checked by the loss."""
+    rule = "score='identity' takes scores that are not negative. For logits, name the function that makes the scores"
     for stack in router.logits:
-        if (bad := _known_real(stack, router, lambda x: (x < 0) & (x != -np.inf))).size:
-            raise ValueError(
-                f"router_logits holds {bad[0]}, but score='identity' takes scores that are not negative. For logits, "
-                "name the function that turns them into scores."
-            )
+        _check_real_tokens("router_logits", stack, router, lambda x: (x < 0) & (x != -np.inf), rule)
 
 
 def as_choices(indices: object, router: Router, top_k: int) -> Stacks:
     """`expert_indices`, arranged like the logits. Traced indices are checked by the loss."""
-    layers, wanted = _named_layers("expert_indices", indices, router.layer_axis), len(router.logits)
+    layers, wanted = _as_layers("expert_indices", indices, router.layer_axis, "integer"), len(router.logits)
     if len(layers) != wanted:
         raise ValueError(f"expert_indices holds {len(layers)} layer(s), but must be a list of {wanted}, one each.")
-    *tokens, experts = router.logits[0].shape
-    stacks = {name: as_array(name, layer, "integer") for name, layer in layers.items()}
-    for name, stack in stacks.items():
-        check_shape(name, stack, (*tokens, top_k), "top_k experts per token of router_logits")
-        if (bad := _known_real(stack, router, lambda x: (x < 0) | (x >= experts))).size:
-            raise ValueError(f"{name} holds {bad[0]}, but an unmasked token's experts must be from 0 to {experts - 1}.")
-    return tuple(stacks.values())
+    rule = f"an unmasked token's experts must be from 0 to {router.experts - 1}"
+    for name, stack in layers.items():
+        check_shape(name, stack, (*router.logits[0].shape[:-1], top_k), "top_k experts per token of router_logits")
+        _check_real_tokens(name, stack, router, lambda x: (x < 0) | (x >= router.experts), rule)
+    return tuple(layers.values())
 
 
-def _known_real(stack: jax.Array, router: Router, condition: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """The real tokens' entries that meet `condition`, as far as they can be read now."""
+def _check_real_tokens(
+    name: str, stack: jax.Array, router: Router, is_bad: Callable[[np.ndarray], np.ndarray], rule: str
+) -> None:
+    """Refuse a real token's entry that breaks a `rule`, as far as that can be read now."""
     if (known := concrete(stack)) is None:
-        return np.empty(0)
+        return
     mask = True if router.mask is None else concrete(router.mask)
     ids, padding = (1, 0) if router.segments is None else (concrete(router.segments.given), router.segments.padding_id)
     if mask is None or ids is None:
-        return np.empty(0)
+        return
     known = known[None] if router.layer_axis is None else np.moveaxis(known, router.layer_axis, 0)
-    return known[condition(known) & np.expand_dims(np.logical_and(mask, ids != padding), -1)]
+    if (bad := known[is_bad(known) & np.expand_dims(np.logical_and(mask, ids != padding), -1)]).size:
+        raise ValueError(f"{name} holds {bad[0]}, but {rule}.")
 
 
 def as_load(load: object, router: Router) -> jax.Array:
@@ -180,18 +177,18 @@ def as_load(load: object, router: Router) -> jax.Array:
     return counts
 
 
-def _named_layers(name: str, value: object, layer_axis: object) -> dict[str, object]:
+def _as_layers(name: str, value: object, layer_axis: object, kind: Kind) -> dict[str, jax.Array]:
     if isinstance(value, Mapping):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be one layer's array or a list of layers.")
     if not isinstance(value, list | tuple):
-        return {name: value}
+        return {name: as_array(name, value, kind)}
     if not value:
         raise ValueError(f"{name} is an empty {type(value).__name__}, but must hold at least one layer.")
     is_literal = not any(isinstance(item, jax.Array | np.ndarray | None) for item in value)
     if is_literal and (layer_axis is not None or as_array(name, value).ndim <= 2):
-        return {name: value}
+        return {name: as_array(name, value, kind)}
     if layer_axis is not None:
         raise ValueError(f"layer_axis is {layer_axis}, but must be None when {name} is a list of layers.")
     if gaps := [index for index, layer in enumerate(value) if layer is None]:
         raise TypeError(f"{name}[{gaps[0]}] is a NoneType, but must be an array. Leave out layers that have no router.")
-    return {f"{name}[{index}]": layer for index, layer in enumerate(value)}
+    return {f"{name}[{index}]": as_array(f"{name}[{index}]", layer, kind) for index, layer in enumerate(value)}

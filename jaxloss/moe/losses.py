@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
 from jaxloss.core.checks import as_int, check_option
-from jaxloss.core.mesh import AxisName
 from jaxloss.core.partial_loss import replicated_over
+from jaxloss.core.types import AxisName
 from jaxloss.moe.arguments import Router, as_choices, as_load, as_router, check_scores
 from jaxloss.moe.sums import Scope, router_terms
 from jaxloss.moe.terms import Balance, RouterZ
@@ -143,20 +143,6 @@ def _balance_and_z(
     sequence_axis_name: AxisName,
 ) -> tuple[Balance, RouterZ]:
     check_option("score", request.score, get_args(Score))
-    _check_scope(scope, router, load)
-    if (top_k := as_int("top_k", request.top_k, minimum=1)) > router.experts and expert_indices is None:
-        raise ValueError(f"top_k is {top_k}, but must be at most the {router.experts} experts of router_logits.")
-    if request.score == "identity":
-        check_scores(router)
-    if expert_indices is not None:
-        router = dataclasses.replace(router, choices=as_choices(expert_indices, router, top_k))
-    load = None if load is None else as_load(load, router)
-    axes = mesh.named_axes(sequence_axis_name, "sequence_axis_name")
-    balance, z = router_terms(router, load, request._replace(top_k=top_k), scope, axes)
-    return replicated_over(balance, axes), z and replicated_over(z, axes)
-
-
-def _check_scope(scope: Scope, router: Router, load: ArrayLike | None) -> None:
     check_option("scope", scope, get_args(Scope))
     if load is not None and scope != "batch":
         raise ValueError(
@@ -172,3 +158,13 @@ def _check_scope(scope: Scope, router: Router, load: ArrayLike | None) -> None:
             f"router_logits has tokens of shape {router.token_shape}, but scope='sequence' needs them as [batch, "
             "length]. Reshape flattened tokens, add a batch axis to a single sequence, or pass segment_ids."
         )
+    if (top_k := as_int("top_k", request.top_k, minimum=1)) > router.experts and expert_indices is None:
+        raise ValueError(f"top_k is {top_k}, but must be at most the {router.experts} experts of router_logits.")
+    if request.score == "identity":
+        check_scores(router)
+    if expert_indices is not None:
+        router = dataclasses.replace(router, choices=as_choices(expert_indices, router, top_k))
+    load = None if load is None else as_load(load, router)
+    axes = mesh.named_axes(sequence_axis_name, "sequence_axis_name")
+    balance, z = router_terms(router, load, request._replace(top_k=top_k), scope, axes)
+    return replicated_over(balance, axes), z and replicated_over(z, axes)

@@ -13,13 +13,14 @@ from jax import lax
 from jaxloss.core import mesh
 from jaxloss.core.checks import accumulation_dtype, is_amount, nan_unless
 from jaxloss.core.linearity import tied_to
-from jaxloss.core.mesh import Axes
 from jaxloss.core.partial_loss import Term
+from jaxloss.core.types import Axes
 from jaxloss.moe import terms
 from jaxloss.moe.arguments import Router, check_declared, real_tokens
+from jaxloss.ops.router import formulas, reference
+from jaxloss.ops.router.axis import ExpertAxis, one_hot
 from jaxloss.ops.router.contract import Request, Routing, Statistics
-from jaxloss.ops.router.documents import document_statistics
-from jaxloss.ops.router.op import router_statistics
+from jaxloss.ops.router.op import router_statistics, top_k_mask
 from jaxloss.ops.segments import document_totals
 
 Scope: TypeAlias = Literal["batch", "sequence", "microbatch"]
@@ -42,7 +43,7 @@ def router_terms(
         statistics = functools.partial(router_statistics, wanted, router.implementation, row_axes)
     else:
         lengths, ends = document_totals(jnp.asarray(real, jnp.float32), packed.ids, axes)
-        statistics = functools.partial(document_statistics, wanted, packed.ids, lengths, axes)
+        statistics = functools.partial(_document_statistics, wanted, packed.ids, lengths, axes)
 
     # Tokens are counted from the mask alone, so that a sweep which needs only them does not run the model.
     tokens = _count(real, router.token_shape, row_axes)
@@ -51,7 +52,7 @@ def router_terms(
     def term(kind: type[Term], count: jax.Array, **totals: jax.Array) -> Term:
         return kind.of(count=count, weights=jnp.broadcast_to(count, (router.layers,)), **totals)
 
-    z_term = None if z is None else term(terms.RouterZ, _total(tokens), totals=_per_layer(z))
+    z_term = None if z is None else term(terms.RouterZ, tokens.sum(dtype=jnp.int32), totals=_per_layer(z))
     if request.top_k is None or probabilities is None or counts is None:
         return None, z_term
     if router.choices is not None:
@@ -65,13 +66,14 @@ def router_terms(
     if scope == "batch":
         return balance(terms.BatchBalance, tokens, probabilities=scaled), z_term
     if packed is not None:
-        documents = mesh.psum(_total(ends & (lengths != 0)), axes)
+        documents = mesh.psum((ends & (lengths != 0)).sum(dtype=jnp.int32), axes)
         return balance(terms.SequenceBalance, documents, totals=scaled.sum(-1)), z_term
     length = jnp.maximum(tokens, 1).astype(scaled.dtype)[None, ..., None]
     products = scaled * (counts.astype(scaled.dtype) / length)
     if scope == "microbatch":
         return balance(terms.MicrobatchBalance, tokens, totals=products.sum(-1)), z_term
-    return balance(terms.SequenceBalance, _total(tokens > 0), totals=_per_layer(products / length)), z_term
+    sequences = (tokens > 0).sum(dtype=jnp.int32)
+    return balance(terms.SequenceBalance, sequences, totals=_per_layer(products / length)), z_term
 
 
 def _stacked_if_small(router: Router) -> Router:
@@ -94,7 +96,7 @@ def _of_layers(
     def of_layer(logits: jax.Array, chosen: jax.Array | None) -> Statistics:
         if chosen is not None:  # clipped, so that no wide index wraps into range
             chosen = jnp.clip(chosen.astype(int), -1, router.experts).astype(jnp.int32)
-        return statistics(Routing(logits, None if real is None else real[..., None], chosen))
+        return statistics(_aligned(Routing(logits, None if real is None else real[..., None], chosen)))
 
     of_stack = of_layer if router.layer_axis is None else jax.vmap(of_layer, router.layer_axis)
     each = [of_stack(*pair) for pair in zip(router.logits, router.choices or [None] * len(router.logits), strict=True)]
@@ -109,6 +111,44 @@ def _of_layers(
         return tied_to(sums, mask) if mask is not None and jnp.issubdtype(mask.dtype, jnp.floating) else sums
 
     return jax.tree.map(join, *each)
+
+
+def _aligned(routing: Routing) -> Routing:
+    """`routing`, with all arrays split over devices as the logits are, and whole along the experts."""
+    routing = mesh.vary_alike(routing)
+    if not (split := [s for x in jax.tree.leaves(routing) if any((s := jax.typeof(x).sharding).spec)]):
+        return routing
+    return jax.reshard(routing, split[0].update(spec=jax.P(*split[0].spec[: routing.logits.ndim - 1], None)))
+
+
+def _document_statistics(
+    request: Request, segment_ids: jax.Array, lengths: jax.Array, axes: Axes, routing: Routing
+) -> Statistics:
+    """`Statistics` in which each probability is weighted by its expert's count in its document, over ``lengths²``.
+
+    `lengths` are the real tokens of each token's document. The number of documents is not known when tracing. So each
+    token is given its own document's counts, in an array of the logits' shape.
+    """
+    logits, mask, choices = routing
+    dtype = accumulation_dtype(logits.dtype)
+    if choices is None:
+        chosen = top_k_mask(logits, request.top_k).astype(jnp.int32)
+    else:
+        chosen = one_hot(choices, logits.shape[-1]).sum(-2, dtype=jnp.int32)
+    chosen = reference.masked(chosen, mask)
+    loads = jax.vmap(lambda column: document_totals(column, segment_ids, axes)[0], -1, -1)(chosen)
+
+    @jax.checkpoint
+    def weighted_sums(logits: jax.Array, loads: jax.Array) -> Statistics:
+        # Masking a result keeps NaNs in masked logits out of its value, but not out of JAX's own derivatives.
+        logits = reference.masked(reference.as_rounded(logits), mask)
+        terms = formulas.statistics(request._replace(top_k=None), logits, ExpertAxis())
+        assert terms.probabilities is not None
+        weights = loads.astype(dtype) / jnp.square(jnp.maximum(lengths.astype(dtype), 1))[..., None]
+        return reference.masked_sums(terms._replace(probabilities=terms.probabilities * weights), mask)
+
+    # Without the barrier, XLA holds the masked logits while it sums the loads.
+    return weighted_sums(*lax.optimization_barrier((logits, loads)))._replace(counts=reference.column_sums(chosen))
 
 
 def _against(load: jax.Array, probabilities: jax.Array) -> jax.Array:
@@ -129,7 +169,3 @@ def _count(real: jax.Array | None, shape: tuple[int, ...], row_axes: int) -> jax
 
 def _per_layer(sums: jax.Array) -> jax.Array:
     return sums.sum(range(1, sums.ndim))
-
-
-def _total(counts: jax.Array) -> jax.Array:
-    return counts.sum(dtype=jnp.int32)

@@ -12,9 +12,9 @@ from jax import lax
 from jaxloss.core import mesh
 from jaxloss.core.means import divide
 from jaxloss.core.merges import note_merged_counts
-from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.partial_loss import PartialLoss, replicated_over
 from jaxloss.core.tally import Tally
+from jaxloss.core.types import Axes, AxisName
 
 Tallies: TypeAlias = dict[str, Tally]
 
@@ -83,18 +83,11 @@ class LoadTerm(RouterTerm):
             f"imbalance cancel another's. {self.stray_axis_advice}"
         )
 
-    def _all_reduce_over(self, axes: Axes) -> Self:
-        self._refuse_same_tokens(axes)
-        return super()._all_reduce_over(axes)
-
-    def _compute_over(self, axes: Axes) -> jax.Array:
-        self._refuse_same_tokens(axes)
-        return super()._compute_over(axes)
-
-    def _refuse_same_tokens(self, axes: Axes) -> None:
+    def _axes_to_sum(self, axis_name: AxisName) -> Axes:
         """A mask that came with the batch varies over the axes that split the tokens, and so does the count."""
+        axes = super()._axes_to_sum(axis_name)
         if not (token_axes := mesh.varying_axes(self.tallies["count"])):
-            return
+            return axes
         others = mesh.without(axes, token_axes + mesh.untracked(axes))
         if others := tuple(axis for axis in others if lax.axis_size(axis) > 1):
             raise ValueError(
@@ -102,6 +95,7 @@ class LoadTerm(RouterTerm):
                 f"tokens. {_JOIN_STAGES} If they do split the rows' length, split the mask too, or pass "
                 f"sequence_axis_name to the loss. If they hold copies, sum over axis_name={token_axes} alone."
             )
+        return axes
 
 
 class Balance(LoadTerm):

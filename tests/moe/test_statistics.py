@@ -12,8 +12,7 @@ from moe.reference import KERNEL, assert_close, coin, normal
 from jaxloss.ops.mosaic import Mosaic
 from jaxloss.ops.router import cpu, mosaic_gpu
 from jaxloss.ops.router import reference as plain
-from jaxloss.ops.router.accelerator import TwoPasses
-from jaxloss.ops.router.axis import ExpertAxis
+from jaxloss.ops.router.axis import ExpertAxis, Sorted, TwoPasses
 from jaxloss.ops.router.contract import Request, Routing, Statistics
 
 
@@ -25,9 +24,10 @@ def backend(request, monkeypatch):
     if request.param == "kernel":
         mosaic = Mosaic(multiprocessors=1, interpret=KERNEL == "interpret")
         return [functools.partial(f, mosaic=mosaic) for f in (mosaic_gpu.statistics, mosaic_gpu.gradient)]
-    experts = {"accelerator": TwoPasses, "sorted": cpu.Sorted}.get(request.param, ExpertAxis)()
+    experts = {"accelerator": TwoPasses, "sorted": Sorted}.get(request.param, ExpertAxis)()
     forward = in_groups(functools.partial(plain.statistics, experts=experts))
-    return cpu.statistics if request.param == "cpu" else forward, in_groups(plain.gradient)
+    backward = in_groups(functools.partial(plain.gradient, experts=ExpertAxis()))
+    return cpu.statistics if request.param == "cpu" else forward, backward
 
 
 def in_groups(function):

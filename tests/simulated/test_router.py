@@ -10,7 +10,7 @@ from simulated.router_cases import RouterCase
 from support import slow
 
 import jaxloss
-from jaxloss.ops.mosaic_compat import COMPILES_FOR_AMPERE
+from jaxloss.ops.mosaic import COMPILES_FOR_AMPERE
 from tools.ptxsim import A100, B200, L4, RTX_5090, simulated
 
 pytestmark = needs_simulator

@@ -5,7 +5,6 @@ Each block sums its own tiles in registers, and XLA adds up the blocks. With no 
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,20 +21,18 @@ from jaxloss.ops.router.tiles import Tile
 _BLOCKS_PER_MULTIPROCESSOR = 8  # more would only write more partial sums
 
 
-def statistics(request: Request, routing: Routing, *, mosaic: Mosaic) -> Statistics:
+def statistics(request: Request, routing: Routing, mosaic: Mosaic) -> Statistics:
     sums = _sum_rows(functools.partial(formulas.statistics, request), routing, -jnp.inf, mosaic)
     return jax.vmap(reference.with_choices_counted)(sums._replace(z=None if sums.z is None else sums.z[:, :1]), routing)
 
 
-def column_sums(rows: jax.Array, *, mosaic: Mosaic) -> jax.Array:
+def column_sums(request: Request, rows: jax.Array, mosaic: Mosaic) -> jax.Array:
     rows = rows.astype(jnp.int8) if rows.dtype == bool else rows
     return _sum_rows(lambda x, _: x, Routing(rows), 0, mosaic)
 
 
-def gradient(request: Request, routing: Routing, cotangent: Statistics, *, mosaic: Mosaic) -> jax.Array:
-    _, length, experts = routing.logits.shape
-    tile = Tile(experts, routing.logits.dtype, mosaic)
-    routing, walk = _lay_out(routing, tile)
+def gradient(request: Request, routing: Routing, cotangent: Statistics, mosaic: Mosaic) -> jax.Array:
+    walk = _Walk(routing, tile := Tile(routing.logits.shape[2], routing.logits.dtype, mosaic))
     cotangent = jax.tree.map(lambda d: jnp.pad(d, ((0, 0), (0, tile.shape[1] - d.shape[1])), "edge"), cotangent)
 
     def router_gradient(args: PyTree, out: jax.Ref, stage: jax.Ref | None) -> None:
@@ -43,18 +40,18 @@ def gradient(request: Request, routing: Routing, cotangent: Statistics, *, mosai
         group = walk.group(block)
         d = jax.tree.map(lambda ref: tile.read_vector(ref.at[group], 1), d_refs)
 
-        def step(index: jax.Array, _: None) -> None:
-            rows = walk.rows(block, index)  # those that two tiles share are written twice, with the same values
+        def step(rows: pl.Slice, due: jax.Array, _: None) -> None:
+            # The rows that two tiles share are written twice, with the same values.
             result = formulas.gradient(request, tile.read(logits.at[group, rows], stage, -jnp.inf), d, tile)
             if mask is not None:
                 result = jnp.where(tile.read_vector(mask.at[group, rows], 0) != 0, result, 0.0)
             tile.write(out.at[group, rows], stage, result.astype(out.dtype))
 
-        walk.loop(step, None)
+        walk.loop(block, step, None)
 
-    out_type = jax.ShapeDtypeStruct(routing.logits.shape, routing.logits.dtype)
-    d_logits = mosaic.launch(router_gradient, "router_gradient", walk.grid, (routing, cotangent), out_type, tile.stage)
-    return d_logits[:, :length]
+    inputs, out_type = (walk.padded, cotangent), jax.ShapeDtypeStruct(walk.padded.logits.shape, tile.dtype)
+    d_logits = mosaic.launch(router_gradient, "router_gradient", walk.grid, inputs, out_type, tile.stage)
+    return d_logits[:, : routing.logits.shape[1]]
 
 
 def _sum_rows(
@@ -62,23 +59,21 @@ def _sum_rows(
 ) -> PyTree:
     """The column sums of each array in ``terms(tile)``, over each group's real tokens. `fill` pads the columns."""
     groups, length, columns = routing.logits.shape
-    tile = Tile(columns, routing.logits.dtype, mosaic)
-    routing, walk = _lay_out(routing, tile)
+    walk = _Walk(routing, tile := Tile(columns, routing.logits.dtype, mosaic))
 
     def router_sums(args: PyTree, outs: PyTree, scratch: PyTree) -> None:
         (logits, mask, _), (stage, sum_stages), block = args, scratch, lax.axis_index("block")
         group = walk.group(block)
 
-        def step(index: jax.Array, totals: PyTree) -> PyTree:
-            rows = walk.rows(block, index)
+        def step(rows: pl.Slice, due: jax.Array, totals: PyTree) -> PyTree:
             row = tile.iota(0) + rows.start
-            real = (row >= walk.due(block, index)) & (row < length)
+            real = (row >= due) & (row < length)
             if mask is not None:
                 real &= tile.read_vector(mask.at[group, rows], 0) != 0
             new = terms(tile.read(logits.at[group, rows], stage, fill), tile)
             return jax.tree.map(lambda total, x: jnp.where(real, total + x.astype(total.dtype), total), totals, new)
 
-        totals = walk.loop(step, jax.tree.map(lambda out: tile.zeros(out.dtype), outs))
+        totals = walk.loop(block, step, jax.tree.map(lambda out: tile.zeros(out.dtype), outs))
         jax.tree.map(lambda out, *rest: tile.write_column_sums(out.at[block], *rest), outs, sum_stages, totals)
 
     out_type = jax.tree.map(
@@ -86,55 +81,36 @@ def _sum_rows(
         jax.eval_shape(lambda x: terms(x, ExpertAxis()), jax.ShapeDtypeStruct(tile.shape, tile.dtype)),
     )
     scratch = tile.stage, jax.tree.map(lambda out: tile.sum_stage(out.dtype), out_type)
-    sums = mosaic.launch(router_sums, "router_sums", walk.grid, routing, out_type, scratch)
-    return jax.tree.map(lambda x: x[:, :columns], _sum_blocks(sums, groups))
-
-
-def _sum_blocks(sums: PyTree, groups: int) -> PyTree:
-    """Each group's total of the blocks' `sums`. One reduction of them all is one launch."""
+    sums = mosaic.launch(router_sums, "router_sums", walk.grid, walk.padded, out_type, scratch)
     blocks = jax.tree.map(lambda x: x.reshape(groups, -1, x.shape[-1]), sums)
     zeros = jax.tree.map(lambda x: jnp.zeros((), x.dtype), sums)
-    return lax.reduce(blocks, zeros, functools.partial(jax.tree.map, lax.add), (1,))
+    totals = lax.reduce(blocks, zeros, functools.partial(jax.tree.map, lax.add), (1,))  # one launch for all the sums
+    return jax.tree.map(lambda x: x[:, :columns], totals)
 
 
-class _Walk(NamedTuple):
+class _Walk:
     """Each group has `blocks` blocks, and each block visits `steps` consecutive tiles of `height` rows."""
 
-    groups: int
-    length: int
-    height: int
-    blocks: int
-    steps: int
-
-    @classmethod
-    def over(cls, groups: int, length: int, tile: Tile) -> Self:
-        height = tile.shape[0]
-        tiles = pl.cdiv(length, height)
-        steps = pl.cdiv(tiles, max(_BLOCKS_PER_MULTIPROCESSOR * tile.mosaic.multiprocessors // groups, 1))
-        return cls(groups, length, height, pl.cdiv(tiles, steps), steps)
-
-    @property
-    def grid(self) -> int:
-        return self.groups * self.blocks
-
-    def loop(self, step: Callable[[jax.Array, PyTree], PyTree], carry: PyTree) -> PyTree:
-        return lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), step, carry)
+    def __init__(self, routing: Routing, tile: Tile) -> None:
+        (groups, length, _), self.height = routing.logits.shape, tile.shape[0]
+        tiles = pl.cdiv(length, self.height)
+        self.steps = pl.cdiv(tiles, max(_BLOCKS_PER_MULTIPROCESSOR * tile.mosaic.multiprocessors // groups, 1))
+        self.blocks = pl.cdiv(tiles, self.steps)
+        self.grid = groups * self.blocks
+        # A kernel needs at least a tile of rows, and cannot load booleans.
+        padding = (0, 0), (0, max(self.height - length, 0)), (0, 0)
+        logits, mask = jax.tree.map(lambda x: jnp.pad(x, padding), routing[:2])
+        self.padded = Routing(logits, None if mask is None else mask[..., 0].astype(jnp.int8))
 
     def group(self, block: jax.Array) -> jax.Array:
         return lax.div(block, jnp.int32(self.blocks))
 
-    def due(self, block: jax.Array, step: jax.Array) -> jax.Array:
-        """The first row that no earlier tile had."""
-        return (lax.rem(block, jnp.int32(self.blocks)) * self.steps + step) * self.height
+    def loop(self, block: jax.Array, step: Callable[..., PyTree], carry: PyTree) -> PyTree:
+        """``step(rows, due, carry)`` for each tile of `block`, where `due` is the first row that no earlier one had."""
 
-    def rows(self, block: jax.Array, step: jax.Array) -> slice | pl.Slice:
-        """Loads have no masks, so a tile that would pass the end is moved back over earlier rows."""
-        return pl.ds(jnp.minimum(self.due(block, step), self.length - self.height), self.height)
+        def visit(index: jax.Array, carry: PyTree) -> PyTree:
+            due = (lax.rem(block, jnp.int32(self.blocks)) * self.steps + index) * self.height
+            # Loads have no masks, so a tile that would pass the end is moved back over earlier rows.
+            return step(pl.ds(jnp.minimum(due, self.padded.logits.shape[1] - self.height), self.height), due, carry)
 
-
-def _lay_out(routing: Routing, tile: Tile) -> tuple[Routing, _Walk]:
-    """`routing` with at least a tile of rows and a mask that a kernel can load, and the walk over them."""
-    padding = (0, 0), (0, max(tile.shape[0] - routing.logits.shape[1], 0)), (0, 0)
-    logits, mask, _ = jax.tree.map(lambda x: jnp.pad(x, padding), routing._replace(choices=None))
-    mask = None if mask is None else mask[..., 0].astype(jnp.int8)
-    return Routing(logits, mask), _Walk.over(len(logits), logits.shape[1], tile)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), visit, carry)

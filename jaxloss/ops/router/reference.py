@@ -7,31 +7,29 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.ops.router import formulas
-from jaxloss.ops.router.axis import ExpertAxis
+from jaxloss.ops.router.axis import ExpertAxis, one_hot
 from jaxloss.ops.router.contract import Request, Routing, Statistics, sum_dtype
 
-_LAST_AXIS = ExpertAxis()
 
-
-def statistics(request: Request, routing: Routing, experts: ExpertAxis = _LAST_AXIS) -> Statistics:
+def statistics(request: Request, routing: Routing, experts: ExpertAxis) -> Statistics:
     terms = formulas.statistics(request, as_rounded(routing.logits), experts)
     return with_choices_counted(masked_sums(terms, routing.mask), routing)
 
 
-def gradient(request: Request, routing: Routing, cotangent: Statistics) -> jax.Array:
+def gradient(request: Request, routing: Routing, cotangent: Statistics, experts: ExpertAxis) -> jax.Array:
     logits, mask, _ = routing
     cotangent = jax.tree.map(lambda d: jnp.expand_dims(d, range(logits.ndim - 1)), cotangent)
-    result = formulas.gradient(request, as_rounded(logits), cotangent, _LAST_AXIS).astype(logits.dtype)
+    result = formulas.gradient(request, as_rounded(logits), cotangent, experts).astype(logits.dtype)
     if mask is None or result.dtype.itemsize >= 4:
         return masked(result, mask)
     # As floats, XLA's CPU backend would hold the whole result in float32 to mask it.
     return masked(result.view(f"uint{8 * result.dtype.itemsize}"), mask).view(result.dtype)
 
 
-def tangent(request: Request, routing: Routing, d_logits: jax.Array) -> Statistics:
+def tangent(request: Request, routing: Routing, d_logits: jax.Array, experts: ExpertAxis) -> Statistics:
     def forward(logits: jax.Array) -> Statistics:
         # Masking a result keeps NaNs in masked logits out of its value, but not out of JAX's own derivatives.
-        return statistics(request, routing._replace(logits=masked(logits, routing.mask)))
+        return statistics(request, routing._replace(logits=masked(logits, routing.mask)), experts)
 
     return jax.jvp(forward, (routing.logits,), (d_logits,))[1]
 
@@ -54,17 +52,10 @@ def column_sums(rows: jax.Array) -> jax.Array:
 
 def with_choices_counted(sums: Statistics, routing: Routing) -> Statistics:
     """`sums`, with the counts of ``routing.choices`` if there are any. An index that names no expert counts nowhere."""
-    if (choices := real_choices(routing)) is None:
+    logits, mask, choices = routing
+    if choices is None:
         return sums
-    return sums._replace(counts=column_sums(one_hot(choices, routing.logits.shape[-1])))
-
-
-def one_hot(choices: jax.Array, experts: int) -> jax.Array:
-    return choices[..., None] == jnp.expand_dims(jnp.arange(experts, dtype=choices.dtype), range(choices.ndim))
-
-
-def real_choices(routing: Routing) -> jax.Array | None:
-    return None if routing.choices is None else masked(routing.choices, routing.mask, -1)
+    return sums._replace(counts=column_sums(one_hot(masked(choices, mask, -1), logits.shape[-1])))
 
 
 def masked(values: jax.Array, mask: jax.Array | None, fill: int = 0) -> jax.Array:

@@ -15,9 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss.core.checks import accumulation_dtype
-from jaxloss.ops import mosaic_compat
-from jaxloss.ops.mosaic import Mosaic
-from jaxloss.ops.router.axis import ExpertAxis, repeat
+from jaxloss.ops.mosaic import Layout, Mosaic, tiled_layout
+from jaxloss.ops.router.axis import ExpertAxis
 
 _WARPS, _LANES = 4, 32
 _VALUES_PER_THREAD = 16
@@ -62,16 +61,11 @@ class Tile(ExpertAxis):
     def bits(self, logits: jax.Array) -> jax.Array:
         return super().bits(logits.astype(accumulation_dtype(logits.dtype)))  # the scores need them widened anyway
 
-    def kth_largest(self, keys: jax.Array, k: int) -> jax.Array:
-        """Of distinct keys."""
-
-        def next_below(last: jax.Array) -> jax.Array:
-            # This addition wraps around so that `last` becomes the lowest integer, and the key below it the highest.
-            # With the maximum, it is a single instruction on Hopper.
-            shift = jnp.iinfo(keys.dtype).min - last
-            return self.reduce(jnp.max, keys + shift) - shift
-
-        return repeat(next_below, k - 1, self.reduce(jnp.max, keys))
+    def next_below(self, keys: jax.Array, last: jax.Array) -> jax.Array:
+        # Of distinct keys. This addition wraps around so that `last` becomes the lowest integer, and the key below it
+        # the highest. With the maximum, it is a single instruction on Hopper.
+        shift = jnp.iinfo(keys.dtype).min - last
+        return self.reduce(jnp.max, keys + shift) - shift
 
     def narrow(self, candidates: jax.Array, k: int, exactly: Callable[[], jax.Array]) -> jax.Array:
         # Few tiles have a token whose logits nearly tie at its threshold. All 128 threads take the same branch.
@@ -99,7 +93,7 @@ class Tile(ExpertAxis):
         return self._spread(_computable(values), axis)
 
     def write(self, ref: jax.Ref, stage: jax.Ref | None, values: jax.Array) -> None:
-        mosaic_compat.store(ref if stage is None else stage, values)
+        self.mosaic.store(ref if stage is None else stage, values)
         if stage is not None:
             self._copy(stage, ref)
 
@@ -108,9 +102,9 @@ class Tile(ExpertAxis):
 
     def write_column_sums(self, ref: jax.Ref, sum_stage: jax.Ref, values: jax.Array) -> None:
         if (widest := _VECTOR_BYTES // values.dtype.itemsize) < self.vector:  # Mosaic adds no more across warps
-            mosaic_compat.store(sum_stage, values)
+            self.mosaic.store(sum_stage, values)
             values = self.mosaic.load(sum_stage, _layout(self.lanes, widest))
-        mosaic_compat.store(ref, values.sum(0, dtype=values.dtype))
+        self.mosaic.store(ref, values.sum(0, dtype=values.dtype))
 
     def _spread(self, values: jax.Array, axis: int) -> jax.Array:
         return self.mosaic.lay_out(lax.broadcast_in_dim(values, self.shape, (axis,)), self.layout)
@@ -124,7 +118,7 @@ class Tile(ExpertAxis):
         layout = _layout(lanes, vector, interleaved=vector * self.dtype.itemsize == 4 and lanes >= 4)
         loaded = [self.mosaic.load(source.at[:, part], layout) for part in parts]
         for part, values in zip(parts, loaded, strict=True):
-            mosaic_compat.store(target.at[:, part], values)
+            self.mosaic.store(target.at[:, part], values)
 
 
 def _computable(values: jax.Array) -> jax.Array:
@@ -132,9 +126,9 @@ def _computable(values: jax.Array) -> jax.Array:
     return values.astype(jnp.int32) if values.dtype.itemsize == 1 else values
 
 
-def _layout(lanes: int, vector: int, interleaved: bool = False) -> mosaic_compat.Layout:
+def _layout(lanes: int, vector: int, interleaved: bool = False) -> Layout:
     """Each of `lanes` lanes takes `vector` values of a row in turn. Rows go to the other lanes, then to the warps."""
     rows, run = _LANES // lanes, lanes * vector
     tiles = (_WARPS * rows, run), (rows, run), (run // 2 if interleaved else run,), (vector,)
     lane_dims = (-4, -2, -3) if interleaved else (-4, -2)  # interleaved, neighbours take different halves of a run
-    return mosaic_compat.tiled_layout(tiles, warp_dims=(-6,), lane_dims=lane_dims)
+    return tiled_layout(tiles, warp_dims=(-6,), lane_dims=lane_dims)
