@@ -20,8 +20,8 @@ class Target(NamedTuple):
     """``"cpu"``, ``"cuda"``, ``"rocm"``, or ``"other"`` for TPUs and the rest."""
     gpu: str | None = None
     """The name of the NVIDIA GPU. It is unknown in an export, or when lowering on a host without one."""
-    capability: tuple[int, int] | None = None
-    """Its compute capability: ``(9, 0)`` for Hopper, ``(8, 0)`` for an A100 and ``(8, 9)`` for Ada."""
+    generation: int | None = None
+    """The major part of its compute capability: 9 for Hopper, and 8 for Ampere and Ada."""
     multiprocessors: int = 132
     """Its number of multiprocessors, or else an H100's."""
     devices: int = 1
@@ -30,11 +30,6 @@ class Target(NamedTuple):
     """The sizes of the mesh axes over which XLA splits arrays by itself. Empty if types tell all that is split."""
     has_custom_partitioning: bool = False
     """Whether XLA can call back with the shardings that it chose. Exports and TPUs cannot."""
-
-    @property
-    def generation(self) -> int | None:
-        """The major part of the compute capability."""
-        return self.capability[0] if self.capability else None
 
     @property
     def reaches_shards(self) -> bool:
@@ -101,8 +96,8 @@ def _device(platform: str, devices: list[jax.Device]) -> Target:
     target = Target(platform)
     if platform != "cuda" or not devices or not hasattr(gpu := devices[0], "compute_capability"):
         return target
-    major, minor = map(int, gpu.compute_capability.split("."))
-    return Target(platform, gpu.device_kind, (major, minor), getattr(gpu, "core_count", target.multiprocessors))
+    generation = int(gpu.compute_capability.split(".")[0])
+    return Target(platform, gpu.device_kind, generation, getattr(gpu, "core_count", target.multiprocessors))
 
 
 def _with_devices(

@@ -75,7 +75,7 @@ def test_a_fusion_boundary_reaches_the_gradient():
 
 
 def test_a_pretended_device_keeps_the_mesh_and_is_not_cached_away():
-    a100, function = Target("cuda", "NVIDIA A100", (8, 0), 108), jax.jit(lambda x: triple(x))
+    a100, function = Target("cuda", "NVIDIA A100", 8, 108), jax.jit(lambda x: triple(x))
     x = place(np.ones(8), make_mesh(data=8), P("data"))
     for device, calls_back in [(None, True), (a100, True), (Target("other"), False)]:
         SEEN.clear()

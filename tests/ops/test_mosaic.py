@@ -27,16 +27,16 @@ def test_mosaic_has_the_private_names():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Mosaic writes code for the default device")
 @pytest.mark.parametrize(
-    ("lower", "capability", "missing"),
+    ("lower", "generation", "missing"),
     [
-        (lower_head, (8, 0), "an NVIDIA Hopper GPU"),
-        (lower_head, (10, 0), "an NVIDIA Hopper GPU"),
-        (lower_router, (7, 5), "an NVIDIA Hopper, Ampere, Ada or Blackwell GPU"),
-        (lower_router, (8, 9), "JAX 0.11 or newer" if jax.__version_info__ < (0, 11) else ".*jax.default_device"),
+        (lower_head, 8, "an NVIDIA Hopper GPU"),
+        (lower_head, 10, "an NVIDIA Hopper GPU"),
+        (lower_router, 7, "an NVIDIA Hopper, Ampere, Ada or Blackwell GPU"),
+        (lower_router, 8, "JAX 0.11 or newer" if jax.__version_info__ < (0, 11) else ".*jax.default_device"),
     ],
 )
-def test_a_kernel_that_would_abort_the_compiler_is_refused_and_is_not_the_default(lower, capability, missing):
-    with pretend(Target("cuda", "this GPU", capability)):
+def test_a_kernel_that_would_abort_the_compiler_is_refused_and_is_not_the_default(lower, generation, missing):
+    with pretend(Target("cuda", "this GPU", generation)):
         with pytest.raises(ValueError, match=f"which needs {missing}.* This is compiled for this GPU"):
             lower("pallas")
         assert "mosaic_gpu" not in lower(None).as_text()

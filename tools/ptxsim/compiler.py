@@ -21,8 +21,7 @@ from jax.experimental.mosaic.gpu import core, dialect
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from jaxloss.ops.target import Target
-from tools.ptxsim.gpus import absent_devices
+from tools.ptxsim.gpus import Gpu, absent_devices
 
 _CACHE = Path.home() / ".cache" / "jaxloss-ptxsim"
 
@@ -34,7 +33,7 @@ class Code(NamedTuple):
 
 
 def compile_kernel(
-    gpu: Target, module: ir.Module, inputs: Sequence[jax.core.ShapedArray], outputs: Sequence[jax.core.ShapedArray]
+    gpu: Gpu, module: ir.Module, inputs: Sequence[jax.core.ShapedArray], outputs: Sequence[jax.core.ShapedArray]
 ) -> Code:
     text = re.sub(r'dump_basename = "\w+"', 'dump_basename = ""', module.operation.get_asm(print_generic_op_form=True))
     path = _CACHE / hashlib.sha256(f"{jax.__version__}{gpu.capability}{text}".encode()).hexdigest()
@@ -79,7 +78,7 @@ def serve() -> None:
         os.write(replies, b".")
 
 
-def _compile(gpu: Target, text: str, inputs: Sequence[tuple], outputs: Sequence[tuple]) -> None:
+def _compile(gpu: Gpu, text: str, inputs: Sequence[tuple], outputs: Sequence[tuple]) -> None:
     context, sharding = mlir.make_ir_context(), jax.sharding.SingleDeviceSharding(*absent_devices(gpu, 1))
     dialect.register_dialect(context)
     module, out_types = ir.Module.parse(text, context), tuple(jax.ShapeDtypeStruct(*x) for x in outputs)

@@ -1,15 +1,27 @@
 """GPUs that need not exist, for XLA to compile for."""
 
+from typing import NamedTuple
+
 import jax
 from jax.experimental import topologies
 
-from jaxloss.ops.target import Target
 
-A100 = Target("cuda", "NVIDIA A100", (8, 0), 108)
-L4 = Target("cuda", "NVIDIA L4", (8, 9), 58)
-H100 = Target("cuda", "NVIDIA H100 80GB HBM3", (9, 0), 132)
-B200 = Target("cuda", "NVIDIA B200", (10, 0), 148)
-RTX_5090 = Target("cuda", "NVIDIA GeForce RTX 5090", (12, 0), 170)
+class Gpu(NamedTuple):
+    gpu: str
+    """Its name."""
+    capability: tuple[int, int]
+    multiprocessors: int
+
+    @property
+    def generation(self) -> int:
+        return self.capability[0]
+
+
+A100 = Gpu("NVIDIA A100", (8, 0), 108)
+L4 = Gpu("NVIDIA L4", (8, 9), 58)
+H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132)
+B200 = Gpu("NVIDIA B200", (10, 0), 148)
+RTX_5090 = Gpu("NVIDIA GeForce RTX 5090", (12, 0), 170)
 
 _SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
 
@@ -31,12 +43,12 @@ device_description_str: "{name}"
 """
 
 
-def shared_bytes(gpu: Target) -> int:
+def shared_bytes(gpu: Gpu) -> int:
     """The most shared memory that a block may ask for."""
     return 1024 * _SHARED_KIB[gpu.capability]
 
 
-def absent_devices(gpu: Target, count: int) -> list[jax.Device]:
+def absent_devices(gpu: Gpu, count: int) -> list[jax.Device]:
     """Devices that programs can be compiled for, but not run on."""
     major, minor = gpu.capability
     description = _DESCRIPTION.format(

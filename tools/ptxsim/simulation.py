@@ -21,7 +21,7 @@ from jaxlib.mlir import ir
 
 from jaxloss.ops.target import Target, pretend
 from tools.ptxsim.compiler import compile_kernel
-from tools.ptxsim.gpus import H100, shared_bytes
+from tools.ptxsim.gpus import H100, Gpu, shared_bytes
 from tools.ptxsim.machine import Kernel, load_kernel
 from tools.ptxsim.memory import Buffer
 
@@ -31,7 +31,7 @@ _current = jax.make_user_context()  # part of jit's key, so that no program outl
 class Simulation:
     """The kernels that ran in one `simulated` block."""
 
-    def __init__(self, gpu: Target, edit: Callable[[str], str]) -> None:
+    def __init__(self, gpu: Gpu, edit: Callable[[str], str]) -> None:
         self.gpu, self.edit = gpu, edit
         self.compiled: set[str] = set()
         """The names of the kernels that were lowered and compiled."""
@@ -78,7 +78,7 @@ class Simulation:
 
 @contextlib.contextmanager
 def simulated(
-    gpu: Target = H100, *, multiprocessors: int | None = None, edit: Callable[[str], str] = str
+    gpu: Gpu = H100, *, multiprocessors: int | None = None, edit: Callable[[str], str] = str
 ) -> Iterator[Simulation]:
     """Inside, jaxloss chooses its implementations as it would on `gpu`, and the PTX of its kernels is simulated.
 
@@ -93,7 +93,8 @@ def simulated(
       Fault: at the block's end, for the first thing that a kernel did wrong.
     """
     simulation = Simulation(gpu._replace(multiprocessors=multiprocessors or gpu.multiprocessors), edit)
-    with pretend(simulation.gpu), _current(simulation), _kernels_lowered_by(simulation):
+    target = Target("cuda", gpu.gpu, gpu.generation, simulation.gpu.multiprocessors)
+    with pretend(target), _current(simulation), _kernels_lowered_by(simulation):
         try:
             yield simulation
         finally:
