@@ -19,6 +19,8 @@ def race(calls: Mapping[str, Callable[[], object]], *, seconds: float = 1.0, min
     deadline, rounds = time.perf_counter() + seconds, 0
     while rounds < min_rounds or time.perf_counter() < deadline:
         for name, call in calls.items():
+            if warm_up[name] < 5:  # or it would pay for freeing the temporaries of the rival before it
+                _time(call, 1)
             samples[name].append(_time(call, repeats[name]))
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}
