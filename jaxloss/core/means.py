@@ -102,9 +102,6 @@ class Regularizer(Mean):
         agreed = self * nan_unless(agreement.nearly_equal(share_of(self, self), axes), self.tallies["total"].high.dtype)
         return jax.tree.map(lambda word: word / lax.axis_size(axes), mesh.psum(agreed, axes))
 
-    def _compute_over(self, axes: Axes) -> jax.Array:
-        return self._all_reduce_over(axes).compute(())
-
 
 def masked_mean(
     values: ArrayLike, mask: ArrayLike | None = None, *, groups: ArrayLike | None = None, num_groups: int | None = None

@@ -84,7 +84,11 @@ class PartialLoss:
     def compute(self, axis_name: AxisName = None) -> jax.Array:
         """The loss over all devices, or 0 if nothing was counted. `axis_name` is as for `all_reduce`."""
         axes = self._axes_to_sum(axis_name)
-        return read_off(self._compute_over(axes) if axes else share_of(self, self))
+        if axes and not self.same_in_every_piece and all(type(tally) is Tally for tally in self.tallies.values()):
+            # As floats, sums and counts travel in one all-reduce.
+            return read_off(self.formula(**mesh.psum(_formula_arguments(self, self), axes)))
+        whole = self._all_reduce_over(axes) if axes else self
+        return read_off(share_of(whole, whole))
 
     def all_reduce(self, axis_name: AxisName = None) -> Self:
         """This loss summed over the mesh, fit for ``out_specs=P()``.
@@ -172,12 +176,6 @@ class PartialLoss:
 
     def _all_reduce_over(self, axes: Axes) -> Self:
         return map_tallies(self, lambda tally: tally.sum_over(axes))
-
-    def _compute_over(self, axes: Axes) -> jax.Array:
-        if any(type(tally) is not Tally for tally in self.tallies.values()):
-            return self._all_reduce_over(axes).compute(())
-        # As floats, sums and counts travel in one all-reduce.
-        return self.formula(**mesh.psum(_formula_arguments(self, self), axes))
 
 
 def replicated_over(term: Term, axis_name: AxisName) -> Term:
