@@ -18,7 +18,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -26,7 +25,7 @@ from random_configs import SEQ_LEN, draw_config
 from torch_count import flops_per_token
 
 import jaxloss
-from jaxloss.mfu.tables import table
+from jaxloss.mfu.tables import Table, table
 
 MODEL_TYPES, WRAPPERS = table("model_types")["decoders"], table("model_types")["multimodal"]
 _ATTEMPTS = 40  # transformers rejects many random configs.
@@ -68,7 +67,7 @@ def main() -> None:
     sys.exit(bool(failed))
 
 
-def count(config: dict[str, Any], seq_len: int) -> int | str:
+def count(config: Table, seq_len: int) -> int | str:
     try:
         return jaxloss.compute_flops_per_token(config, seq_len)
     except (ValueError, TypeError) as error:
@@ -83,15 +82,15 @@ def default_faults(name: str) -> Iterator[str]:
         yield f"defaults: {found} from jaxloss's, {expected} from transformers'"
 
 
-def make_config(name: str, fields: dict[str, Any]) -> Any:
+def make_config(name: str, fields: Table) -> transformers.PreTrainedConfig:
     return transformers.CONFIG_MAPPING[_SAME_CLASS.get(name, name)].from_dict(copy.deepcopy(fields))
 
 
-def as_saved(config: Any) -> dict[str, Any]:
+def as_saved(config: transformers.PreTrainedConfig) -> Table:
     return json.loads(config.to_json_string(use_diff=False))
 
 
-def measure(name: str, rng: random.Random) -> tuple[dict[str, Any], dict[str, Any], int]:
+def measure(name: str, rng: random.Random) -> tuple[Table, Table, int]:
     """A random config that transformers can run, its saved form, and its FLOPs per token."""
     errors = collections.Counter()
     for _ in range(_ATTEMPTS):
@@ -107,7 +106,7 @@ def measure(name: str, rng: random.Random) -> tuple[dict[str, Any], dict[str, An
     raise RuntimeError(f"transformers ran none of {_ATTEMPTS} configs: {errors.most_common(2)}")
 
 
-def build(config: Any) -> torch.nn.Module:
+def build(config: transformers.PreTrainedConfig) -> torch.nn.Module:
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
@@ -119,12 +118,12 @@ def build(config: Any) -> torch.nn.Module:
 class _WithHead(torch.nn.Module):
     """The text decoder of a multimodal model, which has no language-model class of its own."""
 
-    def __init__(self, decoder: Any) -> None:
+    def __init__(self, decoder: transformers.PreTrainedModel) -> None:
         super().__init__()
         self.decoder = decoder
         self.head = torch.nn.Linear(decoder.config.hidden_size, decoder.config.vocab_size)
 
-    def forward(self, **inputs: Any) -> torch.Tensor:
+    def forward(self, **inputs: torch.Tensor | bool) -> torch.Tensor:
         return self.head(self.decoder(**inputs).last_hidden_state)
 
 

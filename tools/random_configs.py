@@ -2,15 +2,16 @@
 
 import dataclasses
 import random
-from typing import Any
 
 import transformers
+
+from jaxloss.mfu.tables import Table
 
 # A multiple of every chunk and pool below, and longer than every window and top-k.
 SEQ_LEN = 24
 
 
-def draw_config(model_type: str, rng: random.Random) -> dict[str, Any]:
+def draw_config(model_type: str, rng: random.Random) -> Table:
     """As a `config.json` would hold it. Fields whose defaults keep the model small are sometimes left out."""
     cls = transformers.CONFIG_MAPPING[model_type]
     sizes, optional, undeclared = _draw_values(rng)
@@ -34,13 +35,13 @@ _OTHER_KINDS = {
 }
 
 
-def _draw_values(rng: random.Random) -> tuple[dict[str, Any], ...]:
+def _draw_values(rng: random.Random) -> tuple[Table, Table, Table]:
     """The fields that every config gets, those that it may get, and those that its class reads without declaring."""
     size, pick = rng.randint, rng.choice
     layers, heads, kv_heads = size(2, 7), pick([4, 8]), pick([1, 2, 4])
     some_layers = sorted(rng.sample(range(layers), size(1, layers - 1)))
 
-    def named(names: str, value: Any) -> dict[str, Any]:
+    def named(names: str, value: object) -> dict[str, object]:
         return dict.fromkeys(names.split(), value)
 
     def each(names: str, low: int, high: int, step: int = 1) -> dict[str, int]:
@@ -116,7 +117,7 @@ def _draw_values(rng: random.Random) -> tuple[dict[str, Any], ...]:
     return sizes, optional, undeclared
 
 
-def _settle(model_type: str, config: dict[str, Any], rng: random.Random) -> dict[str, Any]:
+def _settle(model_type: str, config: Table, rng: random.Random) -> Table:
     """Makes the fields agree that transformers needs to agree."""
     if "kv_lora_rank" in config:
         config.pop("head_dim", None)
@@ -150,7 +151,7 @@ def _settle(model_type: str, config: dict[str, Any], rng: random.Random) -> dict
     return config
 
 
-def _minimax_m3(config: dict[str, Any], rng: random.Random) -> dict[str, Any]:
+def _minimax_m3(config: Table, rng: random.Random) -> Table:
     """Its indexer has a head for each key head. Published files list the layers in fields of their own."""
     layers, heads = config["num_hidden_layers"], config["num_key_value_heads"]
     config |= {"head_dim": 16, "index_n_heads": heads, "index_block_size": 2, "index_topk_blocks": rng.randint(2, 4)}
@@ -164,7 +165,7 @@ def _minimax_m3(config: dict[str, Any], rng: random.Random) -> dict[str, Any]:
     return config | {"moe_layer_freq": rng.choices([0, 1], k=layers)}
 
 
-def _step3(config: dict[str, Any], rng: random.Random) -> dict[str, Any]:
+def _step3(config: Table, rng: random.Random) -> Table:
     """As its published files spell it."""
     config |= {"head_dim": 16, "share_expert_dim": rng.randint(9, 60), "sliding_window": rng.randint(3, 11)}
     config |= {"moe_num_experts": config.pop("n_routed_experts"), "moe_top_k": config.pop("num_experts_per_tok")}

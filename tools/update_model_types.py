@@ -15,7 +15,6 @@ import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import transformers
 
@@ -46,7 +45,7 @@ def main() -> None:
     PATH.write_text(after, "utf-8")
 
 
-def declared_defaults(model_type: str, fields: Iterable[str], keys: dict[str, list[str]]) -> dict[str, Any]:
+def declared_defaults(model_type: str, fields: Iterable[str], keys: dict[str, list[str]]) -> dict[str, float | str]:
     cls = transformers.CONFIG_MAPPING[model_type]
     declared = {field.name: field.default for field in dataclasses.fields(cls)}
     defaults = {}
@@ -57,7 +56,7 @@ def declared_defaults(model_type: str, fields: Iterable[str], keys: dict[str, li
     return defaults
 
 
-def formatted(value: Any, indent: str = "", taken: int = 0) -> str:
+def formatted(value: object, indent: str = "", taken: int = 0) -> str:
     """JSON in which whatever fits on its line stays there. `taken` columns of that line are in use."""
     line, inner = json.dumps(value), indent + "  "
     if taken + len(line) < _WIDTH or not isinstance(value, dict | list):

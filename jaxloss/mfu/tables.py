@@ -2,11 +2,10 @@
 
 import functools
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-Table: TypeAlias = Mapping[str, Any]  # JSON, whose layout only the code that reads it knows.
+Table: TypeAlias = dict[str, Any]  # JSON, whose layout only the code that reads it knows.
 
 
 @functools.cache

@@ -52,10 +52,11 @@ class LatentAttention(Sublayer):
     """Attention whose keys and values are expanded from a low-rank latent (DeepSeek-V2).
 
     Attributes:
-        num_heads, v_head_dim, chunked, gate_dim: as for `Attention`.
+        num_heads, chunked, gate_dim: as for `Attention`.
         kv_lora_rank: size of the latent.
         qk_nope_head_dim: size of the part of a key that is expanded from the latent.
         qk_rope_head_dim: size of the rotary part, which all heads share.
+        v_head_dim: size of a value head.
         q_lora_rank: rank of the query projection; full by default.
         window: the most keys that a token attends to: a sliding window, or those that an `Indexer` selects.
     """

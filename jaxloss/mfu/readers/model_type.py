@@ -24,7 +24,7 @@ class ModelType(NamedTuple):
     """By default, a Llama. Where a config lists its layers, that list takes the place of a rule."""
 
     defaults: Mapping[str, object] = {}  # The values of fields that a config omits.
-    keys: Mapping[str, Sequence[str]] = {}  # Its own keys for a builders' field. With none, its model ignores that.
+    keys: Mapping[str, Sequence[str]] = {}  # Its own keys for a field. With none, its model ignores that field.
     preferred: Mapping[str, str] = {}  # A key that takes the place of a field, if the config sets it.
     attention: Recipe = "attention"  # For a layer of full attention.
     local_layers: "Rule | None" = None  # The layers that have that attention with a window.
@@ -36,7 +36,7 @@ class ModelType(NamedTuple):
     last_kind: str | None = None  # The kind of the last layer, whatever the config says.
     mlp: Recipe = "gated_mlp"  # The rest of a dense layer.
     experts: Table | None = None  # The options of `builders.experts`, which builds the rest of a sparse layer.
-    expert_layers: Rule = True
+    expert_layers: Rule = True  # The sparse layers.
     extras: Recipe = ()  # Whatever else a layer has.
     accepts: Sequence[str] = ()  # Fields that are refused in other types.
     requires: Mapping[str, object] = {}  # Fields that are refused unless they have these values.
@@ -107,7 +107,7 @@ class ModelType(NamedTuple):
 def build(recipe: Recipe, fields: Fields, index: int) -> Layer:
     if isinstance(recipe, list | tuple):
         return [sublayer for each in recipe for sublayer in build(each, fields, index)]
-    entry: Table = recipe if isinstance(recipe, Mapping) else {"build": recipe}
+    entry: Table = recipe if isinstance(recipe, dict) else {"build": recipe}
     name, options = entry["build"], {key: value for key, value in entry.items() if key not in ("build", "when")}
     if not rules.holds(entry.get("when", True), fields, index):
         return ()

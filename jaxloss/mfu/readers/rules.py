@@ -14,7 +14,7 @@ _Meaning = TypeVar("_Meaning")
 
 
 def holds(rule: Rule, fields: Fields, layer: int) -> bool:
-    if not isinstance(rule, Mapping):
+    if not isinstance(rule, dict):
         return rule if isinstance(rule, bool) else any(holds(each, fields, layer) for each in rule)
     layer -= _number(fields, rule.get("counting_from", 0))
     conditions = ((name, argument) for name, argument in rule.items() if name != "counting_from")
