@@ -1,8 +1,13 @@
 """Losses and statistics of a language model's output, from logits or fused with the head."""
 
 from jaxloss.lm.cross_entropy import cross_entropy
-from jaxloss.lm.divergence import linear_divergence
-from jaxloss.lm.linear import TokenStatistics, linear_cross_entropy, token_log_probs, token_statistics
+from jaxloss.lm.linear import (
+    TokenStatistics,
+    linear_cross_entropy,
+    linear_divergence,
+    token_log_probs,
+    token_statistics,
+)
 from jaxloss.lm.sequences import sequence_mean, sequence_sums, shift_labels
 from jaxloss.lm.terms import CrossEntropy
 

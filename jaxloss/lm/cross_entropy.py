@@ -11,18 +11,19 @@ from jax.typing import ArrayLike
 from jaxloss.core import mesh
 from jaxloss.core.checks import accumulation_dtype, as_array, check_rank
 from jaxloss.core.means import Mean
-from jaxloss.core.mesh import AxisName
 from jaxloss.core.partial_loss import replicated_over
-from jaxloss.lm.targets import Classes, Targets, as_classes, as_options, as_targets, weighed
-from jaxloss.lm.terms import cross_entropy_term
+from jaxloss.core.types import AxisName
+from jaxloss.lm.arguments import Classes, Targets, as_classes, as_options, as_targets, weighed
+from jaxloss.lm.terms import cross_entropy_term, typed_by_metrics
 from jaxloss.ops import partition
 from jaxloss.ops.fusion import fusion_boundary
 from jaxloss.ops.head import formulas, reference
-from jaxloss.ops.head.contract import HeadRequest, OperandForm, Options, SoftmaxStatistics, TokenInputs
+from jaxloss.ops.head.contract import HeadRequest, Options, SoftmaxStatistics, TokenInputs
 from jaxloss.ops.head.op import refuse_option_gradients
 from jaxloss.ops.head.vocabulary import Vocabulary, can_gather_classes
 
 
+@typed_by_metrics
 def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -91,36 +92,30 @@ def _loss_and_derivatives(
     Under a split vocabulary, all but the first gradient are parts of a sum over its shards.
     """
     indexable, dtype = can_gather_classes(tokens.hidden), tokens.weights.dtype
-    request = HeadRequest("cross_entropy", OperandForm(dtype), metrics=metrics)
+    request = HeadRequest("cross_entropy", metrics=metrics)
 
-    def local(
-        split: partition.Split, logits: jax.Array, labels: jax.Array, own: tuple, options: Options
-    ) -> tuple[jax.Array, ...]:
+    def local(split: partition.Split, logits: jax.Array, shard: TokenInputs, options: Options) -> partition.Arrays:
         vocabulary = Vocabulary(logits.shape[-1], split["vocab"], indexable)
-        if classes.is_padded:
+        if classes.vocab_size:
             real = jnp.expand_dims(vocabulary.is_real(classes.size), range(logits.ndim - 1))
             logits = jnp.where(real, logits, -jnp.inf)
-        shard = TokenInputs(logits, own[0], labels, *own[1:])
+        shard = shard._replace(hidden=logits)
         gradient, *values = reference.cross_entropy(request, shard, options.for_tokens(shard, dtype), vocabulary)
         return gradient, *jax.tree.leaves(vocabulary.on_first_shard(values))
 
     dims = partition.token_dims(tokens.weights.ndim)
     gradient, losses, log_probs, log_normalizer, log_total, *correct = partition.on_shards(
         local,
-        [tokens.hidden, tokens.labels, (tokens.weights, tokens.temperatures, tokens.coefficients), options],
-        in_dims=[(*dims, "vocab"), (*dims, None), dims, ()],
-        out_dims=[(*dims, "vocab"), dims, (*dims, None), *[dims] * (2 + metrics)],
+        [tokens.hidden, TokenInputs._make([None, *tokens[1:]]), options],
+        in_dims=[(*dims, "vocab"), dims, ()],
+        out_dims=[(*dims, "vocab"), *[dims] * (4 + metrics)],
         manual={"vocab": classes.axes},
     )
     statistics = SoftmaxStatistics(log_probs, log_normalizer, log_total, None, *correct)
     return formulas.with_coefficients(losses, tokens.coefficients).sum(), statistics, gradient, losses
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _summed_loss(
-    classes: Classes, metrics: bool, tokens: TokenInputs, options: Options
-) -> tuple[jax.Array, SoftmaxStatistics]:
-    return _loss_and_derivatives(classes, metrics, tokens, options)[:2]
+_summed_loss = jax.custom_jvp(lambda *args: _loss_and_derivatives(*args)[:2], nondiff_argnums=(0, 1))
 
 
 @functools.partial(_summed_loss.defjvp, symbolic_zeros=True)

@@ -1,26 +1,30 @@
-"""Cross-entropy and per-token statistics of ``hidden @ kernel``, without the full logits."""
+"""Losses and per-token statistics of ``hidden @ kernel``, without the full logits."""
 
 import functools
+import numbers
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_array, as_int
+from jaxloss.core.checks import as_array, as_int, as_weights, check_shape, concrete
 from jaxloss.core.means import Mean
-from jaxloss.core.mesh import AxisName
 from jaxloss.core.partial_loss import replicated_over
-from jaxloss.lm.heads import as_head, head_op
-from jaxloss.lm.targets import Classes, Targets, as_classes, as_options, as_targets, weighed
-from jaxloss.lm.terms import cross_entropy_term
+from jaxloss.core.types import AxisName
+from jaxloss.lm import arguments
+from jaxloss.lm.arguments import Classes, Head, Targets, as_classes, as_head, as_options, as_targets, head_op, weighed
+from jaxloss.lm.terms import cross_entropy_term, mean_totals, typed_by_metrics
 from jaxloss.ops.head.contract import HeadInputs, HeadProjection, HeadRequest
 from jaxloss.ops.head.op import HeadOp
 from jaxloss.ops.op import ImplementationName
 from jaxloss.ops.primitive import apply
 
 
+@typed_by_metrics
 def linear_cross_entropy(
     hidden: ArrayLike,
     kernel: ArrayLike,
@@ -66,26 +70,25 @@ def linear_cross_entropy(
     >>> print(f"{loss.compute():.5f}", loss.count)
     0.12693 1
     """
-    head = as_head(hidden, kernel, bias, dtype, transposed)
-    classes = as_classes(head.columns, vocab_size, vocab_axis_name, ignore_index)
-    every_token = bool(metrics) or groups is not None
-    request = HeadRequest("cross_entropy", head.form, metrics=bool(metrics), every_token=every_token)
-    op = head_op(request, classes, chunk_size, implementation)
-    targets, scalar = as_targets(head.tokens, classes, labels, weights, temperature, coefficients, groups, num_groups)
+    hidden, head = as_head(hidden, kernel, bias, dtype, transposed)
+    classes = as_classes(head.classes, vocab_size, vocab_axis_name, ignore_index)
+    request = HeadRequest("cross_entropy", metrics=bool(metrics), every_token=bool(metrics) or groups is not None)
+    op = head_op(request, head, classes, chunk_size, implementation)
+    tokens = hidden.shape[:-1]
+    targets, scalar = as_targets(tokens, classes, labels, weights, temperature, coefficients, groups, num_groups)
     options = as_options(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap, temperature=scalar)
-    term = _linear_cross_entropy(op, classes, head.hidden, HeadProjection(head.kernel, head.bias, options), targets)
+    term = _linear_cross_entropy(op, classes, hidden, head._replace(options=options), targets)
     return replicated_over(term, classes.axes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _linear_cross_entropy(
-    op: HeadOp, classes: Classes, hidden: jax.Array, projection: HeadProjection, targets: Targets
+    op: HeadOp, classes: Classes, hidden: jax.Array, head: HeadProjection, targets: Targets
 ) -> Mean:
-    tokens, counted = weighed(hidden, targets, classes, op.request.form.sums)
-    results = apply(op, HeadInputs(tokens, projection))
-    return cross_entropy_term(
-        results.loss, results.tokens.statistics, tokens.weights, counted, targets.groups, classes.axes
-    )
+    tokens, counted = weighed(hidden, targets, classes, head.form.sums)
+    results = apply(op, HeadInputs(tokens, head))
+    found = results.tokens.statistics
+    return cross_entropy_term(results.loss, found, tokens.weights, counted, targets.groups, classes.axes)
 
 
 class TokenStatistics(NamedTuple):
@@ -138,33 +141,29 @@ def token_statistics(
     >>> print(found.log_probs.round(3), found.entropy.round(3))
     [[-0.693 -0.693]] [0.693]
     """
-    head, labels = as_head(hidden, kernel, bias, dtype, transposed), as_array("labels", labels, "integer")
-    classes = as_classes(head.columns, vocab_size, vocab_axis_name, ignore_index)
+    (hidden, head), labels = as_head(hidden, kernel, bias, dtype, transposed), as_array("labels", labels, "integer")
+    classes = as_classes(head.classes, vocab_size, vocab_axis_name, ignore_index)
     if top_k is not None and (top_k := as_int("top_k", top_k, minimum=1)) > classes.size:
         raise ValueError(f"top_k is {top_k}, but must be at most the {classes.size} classes.")
-    request = HeadRequest("statistics", head.form, entropy=bool(entropy), top_k=top_k)
-    op = head_op(request, classes, chunk_size, implementation)
-    several = labels.shape[-1:] if labels.ndim == head.hidden.ndim else ()
+    request = HeadRequest("statistics", entropy=bool(entropy), top_k=top_k)
+    op = head_op(request, head, classes, chunk_size, implementation)
+    several = labels.shape[-1:] if labels.ndim == hidden.ndim else ()
     if several == (0,):
         raise ValueError(f"labels has shape {labels.shape}, but must have at least one class per token.")
-    targets, scalar = as_targets(head.tokens, classes, labels, None, temperature, several=several)
-    projection = HeadProjection(head.kernel, head.bias, as_options(softcap=softcap, temperature=scalar))
-    return _token_statistics(op, classes, head.hidden, projection, targets)
+    targets, scalar = as_targets(hidden.shape[:-1], classes, labels, None, temperature, several=several)
+    head = head._replace(options=as_options(softcap=softcap, temperature=scalar))
+    return _token_statistics(op, classes, hidden, head, targets)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _token_statistics(
-    op: HeadOp, classes: Classes, hidden: jax.Array, projection: HeadProjection, targets: Targets
+    op: HeadOp, classes: Classes, hidden: jax.Array, head: HeadProjection, targets: Targets
 ) -> TokenStatistics:
-    tokens, counted = weighed(hidden, targets, classes, op.request.form.sums)
-    results = apply(op, HeadInputs(tokens, projection)).tokens
-    log_probs = results.statistics.log_probs
-    found = TokenStatistics(
-        log_probs if targets.labels.ndim == hidden.ndim else log_probs[..., 0],
-        results.statistics.log_normalizer,
-        results.statistics.entropy,
-        *(results.top or ()),
-    )
+    tokens, counted = weighed(hidden, targets, classes, head.form.sums)
+    results = apply(op, HeadInputs(tokens, head)).tokens
+    log_probs, log_normalizer, _, entropy, *_ = results.statistics
+    log_probs = log_probs if targets.labels.ndim == hidden.ndim else log_probs[..., 0]
+    found = TokenStatistics(log_probs, log_normalizer, entropy, results.top_ids, results.top_log_probs)
     found = mesh.psum(found, classes.axes)
     if found.top_ids is None:
         return found
@@ -210,3 +209,94 @@ def token_log_probs(
         vocab_axis_name=vocab_axis_name,
         implementation=implementation,
     ).log_probs
+
+
+def linear_divergence(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    teacher_hidden: ArrayLike,
+    teacher_kernel: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    beta: float = 0.0,
+    temperature: ArrayLike = 1.0,
+    bias: ArrayLike | None = None,
+    teacher_bias: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    transposed: bool = False,
+    teacher_transposed: bool | None = None,
+    softcap: ArrayLike | None = None,
+    teacher_softcap: ArrayLike | None = None,
+    vocab_size: int | None = None,
+    chunk_size: int | None = None,
+    vocab_axis_name: AxisName = None,
+    implementation: ImplementationName = None,
+) -> Mean:
+    """The mean over tokens of a divergence between a teacher ``p`` and a student ``q``, for distillation.
+
+    Masked tokens are skipped, and the teacher gets no gradient. An infinite divergence, which needs a class that only
+    one of the two lacks, gives NaN. The arguments that are not described here are those of `linear_cross_entropy`.
+
+    Args:
+      hidden: the student's hidden states, ``[..., H]``.
+      kernel: its head, ``[H, V]``.
+      teacher_hidden: ``[..., T]``. The two widths may differ.
+      teacher_kernel: ``[T, V]``.
+      mask: booleans or non-negative weights ``[...]``.
+      beta: 0 gives KL(p‖q), and 1 gives KL(q‖p). Between them it is ``β·KL(p‖m) + (1 − β)·KL(q‖m)``, where
+        ``m = β·p + (1 − β)·q`` (Agarwal et al., 2023, arXiv:2306.13649).
+      temperature: divides the logits of both. The loss is not multiplied by its square.
+      bias: the student's, ``[V]``.
+      teacher_bias: the teacher's.
+      dtype: the dtype in which the matmuls of both read their operands.
+      transposed: whether the two matrices have the classes first, as tied embeddings do.
+      teacher_transposed: the same for the teacher's alone, if it differs.
+      softcap: the student's.
+      teacher_softcap: the teacher's.
+      implementation: ``None`` or ``"xla"``: a divergence has no kernel.
+
+    >>> loss = linear_divergence([[1.0]], [[0.0, 0.0]], [[1.0]], [[2.0, 0.0]])
+    >>> print(f"{loss.compute():.4f}")
+    0.3278
+    """
+    hidden, head = as_head(hidden, kernel, bias, dtype, transposed)
+    transposed = transposed if teacher_transposed is None else teacher_transposed
+    teacher_hidden, teacher = as_head(teacher_hidden, teacher_kernel, teacher_bias, dtype, transposed, "teacher_")
+    tokens = hidden.shape[:-1]
+    check_shape("teacher_hidden", teacher_hidden, (*tokens, teacher_hidden.shape[-1]), "the same tokens as hidden")
+    if teacher.classes != head.classes:
+        raise ValueError(
+            f"teacher_kernel has {teacher.classes} columns, but must have the {head.classes} of kernel. If the two "
+            "only pad one vocabulary differently, slice the wider one and pass vocab_size."
+        )
+    if not isinstance(beta, numbers.Real):
+        raise TypeError(f"beta is {beta!r}, but must be a Python number (static under jit).")
+    if not 0 <= float(beta) <= 1:
+        raise ValueError(f"beta is {beta}, but must be between 0 and 1.")
+    classes = as_classes(head.classes, vocab_size, vocab_axis_name)
+    op = head_op(HeadRequest("divergence", beta=float(beta)), head, classes, chunk_size, implementation)
+    weights = None if mask is None else as_weights("mask", mask, tokens)
+    known = np.True_ if weights is None else concrete(weights)
+    temperatures, scalar = arguments.as_temperatures(temperature, tokens, None if known is None else known != 0)
+    options = as_options(softcap=softcap, temperature=scalar)
+    teacher_options = as_options("teacher_", softcap=teacher_softcap)._replace(temperature=options.temperature)
+    student_side = hidden, head._replace(options=options)
+    teacher_side = teacher_hidden, teacher._replace(options=teacher_options)
+    term = _linear_divergence(op, classes, student_side, teacher_side, weights, temperatures)
+    return replicated_over(term, classes.axes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _linear_divergence(
+    op: HeadOp, classes: Classes, student: Head, teacher: Head, mask: jax.Array | None, temperatures: jax.Array | None
+) -> Mean:
+    (hidden, projection), dtype = student, student[1].form.sums
+    targets = Targets(jnp.zeros_like(hidden[..., 0], jnp.int32), mask, temperatures)
+    tokens, counted = weighed(hidden, targets, classes, dtype)
+    # There are no labels to compare, so the signs of the first hidden values stand for the tokens.
+    signs = jnp.where((tokens.weights != 0)[..., None], lax.stop_gradient(hidden[..., :4]) > 0, False)
+    scale = tokens.weights * arguments.nan_unless_same_tokens(signs, classes.axes, dtype)
+    teacher_hidden, kernel, bias = lax.stop_gradient((teacher[0], teacher[1].kernel, teacher[1].bias))
+    tokens = tokens._replace(weights=scale, teacher_hidden=teacher_hidden)
+    results = apply(op, HeadInputs(tokens, projection, teacher[1]._replace(kernel=kernel, bias=bias)))
+    return Mean.of(**mean_totals(results.loss, counted, classes.axes))

@@ -11,8 +11,7 @@ pytestmark = [pytest.mark.kernel, needs_head_kernel]
 
 
 def test_one_program_is_right_for_every_number_of_rows():
-    from jaxloss.ops.head.hopper_matmul import Operand
-    from jaxloss.ops.head.hopper_splits import split_matmul
+    from jaxloss.ops.head.hopper_matmul import Operand, split_matmul
     from jaxloss.ops.mosaic import Mosaic
 
     rng = np.random.default_rng(0)

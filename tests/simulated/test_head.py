@@ -8,7 +8,7 @@ from h100.gpus import needs_simulator
 from simulated.comparison import assert_near, quick_jit
 from simulated.head_cases import HeadCase
 
-from jaxloss.ops.head import hopper_splits
+from jaxloss.ops.head import hopper_matmul
 from jaxloss.ops.head.hopper_matmul import COLUMNS, DEPTH, ROWS, Extent, Operand, matmul
 from jaxloss.ops.mosaic import Mosaic
 from tools.ptxsim import simulated
@@ -76,7 +76,7 @@ def normal(*shapes):
 
 @pytest.mark.slow
 def test_the_parts_add_up_for_every_number_of_splits():
-    most = hopper_splits._MOST_SPLITS
+    most = hopper_matmul._MOST_SPLITS
     a, b = normal((ROWS, depth := (most + 1) * DEPTH), (COLUMNS, depth))
     out = jax.ShapeDtypeStruct((most * ROWS, COLUMNS), jnp.float32)
 
@@ -100,7 +100,7 @@ def test_the_parts_add_up_for_every_number_of_splits():
 @pytest.mark.slow
 def test_one_program_chooses_its_splits_for_every_number_of_row_tiles():
     a, b = normal((5 * ROWS, 7 * DEPTH), (7 * DEPTH, 320))
-    multiply = quick_jit(lambda a, b, count: hopper_splits.split_matmul(Mosaic(16), a, Operand(b, 0), count))
+    multiply = quick_jit(lambda a, b, count: hopper_matmul.split_matmul(Mosaic(16), a, Operand(b, 0), count))
     with simulated():
         found = {count: multiply(a, b, np.int32(count)) for count in (1, 129, 384, 500, 640)}
     for count, product in found.items():

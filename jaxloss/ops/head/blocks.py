@@ -50,9 +50,8 @@ def run(request: HeadRequest, site: Site, inputs: HeadInputs) -> HeadResults:
         matmuls = _SharingOneGradient if shares else Matmuls
         return run_on_blocks(request, site, inputs._replace(tokens=group), matmuls, (_GROUP,))
 
-    inputs = inputs._replace(projection=_with_whole_width(inputs.projection, request.form))
-    if inputs.teacher and request.teacher_form:
-        inputs = inputs._replace(teacher=_with_whole_width(inputs.teacher, request.teacher_form))
+    teacher = inputs.teacher and _with_whole_width(inputs.teacher)
+    inputs = inputs._replace(projection=_with_whole_width(inputs.projection), teacher=teacher)
     out_axes = HeadResults._make([0, 0, None if shares else 0, 0, 0])
     found = jax.vmap(of_group, out_axes=out_axes, axis_name=_GROUP)(jax.tree.map(cut, inputs.tokens))
     totals = (x if x is None or axis is None else x.sum(0) for x, axis in zip(found[1:], out_axes[1:], strict=True))
@@ -78,15 +77,15 @@ class _SharingOneGradient(Matmuls):
         return _whole_along_width(product if total is None else total + product, self.form)
 
 
-def _with_whole_width(projection: HeadProjection, form: OperandForm) -> HeadProjection:
+def _with_whole_width(projection: HeadProjection) -> HeadProjection:
     """Has XLA gather a kernel that is split along ``H``, as in FSDP, once instead of in every chunk."""
-    return projection._replace(kernel=_whole_along_width(projection.kernel, form))
+    return projection._replace(kernel=_whole_along_width(projection.kernel, projection.form))
 
 
 def _whole_along_width(kernel: jax.Array, form: OperandForm) -> jax.Array:
     if (device_mesh := mesh_of(jax.typeof(kernel))).empty:
         return kernel
-    spec = jax.P(jax.P.UNCONSTRAINED, None) if form.transposed else jax.P(None, jax.P.UNCONSTRAINED)
+    spec = jax.P(*form.oriented(None, jax.P.UNCONSTRAINED))
     return lax.with_sharding_constraint(kernel, jax.NamedSharding(device_mesh, spec))
 
 

@@ -10,23 +10,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxloss.core.mesh import Axes
-from jaxloss.ops.head import formulas, kept_odds, reference
-from jaxloss.ops.head.contract import (
-    HeadInputs,
-    HeadProjection,
-    HeadRequest,
-    HeadResults,
-    OperandForm,
-    TokenInputs,
-    TokenResults,
-    token_result_types,
-)
+from jaxloss.core.types import Axes
+from jaxloss.ops.head import formulas, tasks
+from jaxloss.ops.head.contract import HeadInputs, HeadRequest, HeadResults, TokenInputs, result_types
 from jaxloss.ops.head.divergence import DivergenceTask
 from jaxloss.ops.head.matmuls import Matmuls
-from jaxloss.ops.head.tasks import BackwardTask, CrossEntropyTask, DeviceHead, StatisticsTask, Task
-from jaxloss.ops.head.vocabulary import Vocabulary
+from jaxloss.ops.head.tasks import Task
 from jaxloss.ops.op import Site
 
 
@@ -48,136 +39,98 @@ def run_on_blocks(
     request: HeadRequest, site: Site, inputs: HeadInputs, make_matmuls: Callable[..., Matmuls], in_step: Axes
 ) -> HeadResults:
     """Every device along the axes `in_step` runs as many chunks, as it must if they hold collectives."""
-    indexable = site.target.reaches_shards and site.target.platform != "other"
-    vocabulary = Vocabulary(request.form.sizes(inputs.projection.kernel)[1], site.axes("vocab"), indexable)
-
-    def on_device(projection: HeadProjection, form: OperandForm) -> DeviceHead:
-        projection = reference.without_padding(projection, form, request.vocab_size, vocabulary)
-        return DeviceHead(projection, make_matmuls(projection.kernel, projection.bias, form, request, site, vocabulary))
-
-    head = on_device(inputs.projection, request.form)
-    teacher = on_device(inputs.teacher, request.teacher_form) if inputs.teacher and request.teacher_form else None
-    tokens = inputs.tokens._replace(hidden=inputs.tokens.hidden.astype(request.form.dtype))
+    matmuls = make_matmuls(inputs.projection, request, site)
+    tokens = inputs.tokens._replace(hidden=inputs.tokens.hidden.astype(matmuls.form.dtype))
     blocks, length = tokens.weights.shape
-    size = -(-max(head.matmuls.chunk_size(blocks * length), 1) // blocks)
+    size = -(-max(matmuls.chunk_size(blocks * length), 1) // blocks)
+    is_lone = not jax.export.is_symbolic_dim(length) and length <= size
+    # Where XLA chooses the shardings, a backward pass might be split unlike the forward pass that kept its odds.
+    keeps_odds = is_lone and request.kept_shape is not None and not site.target.auto_axes
 
-    if jax.export.is_symbolic_dim(length) or length > size:
-        task = _task(head, teacher, tokens)
-        results = _in_several_chunks(task, size, in_step)
+    if inputs.teacher:
+        task: Task = DivergenceTask(matmuls, make_matmuls(inputs.teacher, request, site), tokens)
+    elif request.task == "cross_entropy":
+        task = tasks.CrossEntropyTask(matmuls, tokens)
+    elif request.task == "statistics":
+        task = tasks.StatisticsTask(matmuls, tokens, keeps_odds)
     else:
-        # Where XLA chooses the shardings, a backward pass might be split unlike the forward pass that kept its odds.
-        if request.kept_shape is None or site.target.auto_axes:
-            task = _task(head, teacher, tokens)
-        elif inputs.odds is None:
-            task = kept_odds.KeepingOdds(head, tokens)
-        else:
-            task = kept_odds.FromKeptOdds(head, tokens, inputs.odds)
-        results = _in_one_chunk(task, size) if head.matmuls.skips_rows else _in_place(task)
-    return _as_parts(task, results)
+        task = tasks.BackwardTask(matmuls, tokens, inputs.odds if keeps_odds else None)
+
+    if is_lone and not matmuls.skips_rows:  # nothing is gained if the active tokens come first
+        chunk = formulas.only_where(task.active, task.tokens)
+        return _as_parts(task, _add_chunk(task, chunk, jnp.int32(task.active.size), HeadResults(), 0))
+    return _as_parts(task, _active_tokens_first(task, size, is_lone, in_step))
 
 
-def _task(head: DeviceHead, teacher: DeviceHead | None, tokens: TokenInputs) -> Task:
-    if teacher:
-        return DivergenceTask(head, teacher, tokens)
-    tasks = {"cross_entropy": CrossEntropyTask, "statistics": StatisticsTask, "backward": BackwardTask}
-    return tasks[head.matmuls.request.task](head, tokens)
+def _active_tokens_first(task: Task, size: int, is_lone: bool, in_step: Axes) -> HeadResults:
+    """Moves the active tokens to the front of each block, and runs as many chunks of `size` as they fill."""
+    blocks, length = task.active.shape
+    room = length + size if jax.export.is_symbolic_dim(length) else size * max(-(-length // size), 1)
+    own, running = lax.broadcasted_iota(jnp.int32, (blocks, length), 1), jnp.cumsum(task.active, 1, jnp.int32)
+    # An index beyond an array's end reads zeros and writes nothing.
+    counts, places = running[:, -1:].sum(1, jnp.int32), jnp.where(task.active, running - 1, room + own)
+    order = _in_each_block(_write, jnp.full((blocks, room), length, jnp.int32), places, own)
 
+    def run_chunk(index: jax.Array | int, before: HeadResults) -> HeadResults:
+        rows = lax.dynamic_slice_in_dim(order, index * size, size, axis=1)
+        chunk = jax.tree.map(lambda x: _in_each_block(_read, x, rows), task.tokens)
+        # One row always runs, so that a kernel writes the gradients even when nothing counts.
+        return _add_chunk(task, chunk, jnp.clip(counts[0] - index * size, 1, size), before, index)
 
-def _in_place(task: Task) -> HeadResults:
-    """One chunk, for matmuls that would gain nothing if the active tokens came first."""
-    chunk = jax.tree.map(_merge_blocks, formulas.only_where(task.active, task.tokens))
-    results = _add_chunk(task, chunk, jnp.int32(task.active.size), HeadResults(), 0)
-    tokens = jax.tree.map(lambda x: x.reshape(*task.active.shape, *x.shape[1:]), results.tokens)
-    return results._replace(tokens=tokens)
-
-
-def _in_one_chunk(task: Task, size: int) -> HeadResults:
-    queue = _Queue(task, size)
-    results = queue.add_chunk(0, HeadResults())
-    return results._replace(tokens=queue.in_order(results.tokens))
-
-
-def _in_several_chunks(task: Task, size: int, in_step: Axes) -> HeadResults:
-    queue, matmuls, wanted = _Queue(task, size), task.head.matmuls, task.request.gradients
-
-    def add_chunk(index: jax.Array, before: HeadResults) -> HeadResults:
-        results = queue.add_chunk(index, before)
+    def append_chunk(index: jax.Array, before: HeadResults) -> HeadResults:
+        results = run_chunk(index, before)
         append = functools.partial(lax.dynamic_update_slice_in_dim, start_index=index * size, axis=1)
         return results._replace(tokens=jax.tree.map(append, before.tokens, results.tokens))
 
+    if is_lone:
+        results = run_chunk(0, HeadResults())
+    else:
+        chunks = (counts.max() + size - 1) // size
+        chunks = lax.pmax(chunks, in_step) if in_step else chunks
+        least = 1 if task.matmuls.skips_rows else 0  # the first chunk overwrites a gradient that starts as garbage
+        results = lax.fori_loop(jnp.int32(0), jnp.maximum(chunks, least), append_chunk, _blank(task, order.shape))
+    return results._replace(tokens=jax.tree.map(lambda x: _in_each_block(_read, x, places), results.tokens))
+
+
+def _blank(task: Task, shape: tuple[int, ...]) -> HeadResults:
+    """The results before the first chunk, with room for tokens of `shape`."""
+    matmuls, wanted = task.matmuls, task.request.gradients
     allocate = lax.empty if matmuls.skips_rows else jnp.zeros
-    types = token_result_types(task.request, task.tokens)
-    nothing = HeadResults(
-        jax.tree.map(lambda x: allocate((*queue.order.shape, *x.shape[2:]), x.dtype), types),
-        d_kernel=matmuls.zero_kernel_gradient() if wanted.kernel else None,
+    types = result_types(task.request, HeadInputs(task.tokens, matmuls.projection)).tokens
+    return HeadResults(
+        jax.tree.map(lambda x: allocate((*shape, *x.shape[2:]), x.dtype), types),
+        d_kernel=allocate(matmuls.kernel.shape, matmuls.sums) if wanted.kernel else None,
         d_bias=jnp.zeros(matmuls.columns, matmuls.sums) if wanted.bias else None,
     )
-    chunks = (queue.counts.max() + size - 1) // size
-    chunks = lax.pmax(chunks, in_step) if in_step else chunks
-    least = 1 if matmuls.skips_rows else 0  # the first chunk overwrites a gradient that starts as garbage
-    results = lax.fori_loop(jnp.int32(0), jnp.maximum(chunks, least), add_chunk, nothing)
-    return results._replace(tokens=queue.in_order(results.tokens))
 
 
-class _Queue:
-    """A task's active tokens, moved to the front of each block, which is lengthened to whole chunks of `size`."""
-
-    def __init__(self, task: Task, size: int) -> None:
-        self.task, self.size, (blocks, length) = task, size, task.active.shape
-        room = length + size if jax.export.is_symbolic_dim(length) else size * max(-(-length // size), 1)
-        own, running = lax.broadcasted_iota(jnp.int32, (blocks, length), 1), jnp.cumsum(task.active, 1, jnp.int32)
-        # An index beyond an array's end reads zeros and writes nothing.
-        self.counts, self.places = running[:, -1:].sum(1, jnp.int32), jnp.where(task.active, running - 1, room + own)
-        self.order = _in_each_block(_write, jnp.full((blocks, room), length, jnp.int32), self.places, own)
-
-    def add_chunk(self, index: jax.Array | int, before: HeadResults) -> HeadResults:
-        """The results of the tokens in chunk `index`, and the gradients of the projection up to that chunk."""
-        rows = lax.dynamic_slice_in_dim(self.order, index * self.size, self.size, axis=1)
-        chunk = jax.tree.map(lambda x: _merge_blocks(_in_each_block(_read, x, rows)), self.task.tokens)
-        results = _add_chunk(
-            self.task, chunk, jnp.clip(self.counts[0] - index * self.size, 0, self.size), before, index
-        )
-        return results._replace(tokens=jax.tree.map(lambda x: x.reshape(*rows.shape, *x.shape[1:]), results.tokens))
-
-    def in_order(self, results: TokenResults) -> TokenResults:
-        """Back from the queue's order to the tokens' own."""
-        return jax.tree.map(lambda x: _in_each_block(_read, x, self.places), results)
-
-
-def _add_chunk(
-    task: Task, chunk: TokenInputs, count: jax.Array, before: HeadResults, index: jax.Array | int
-) -> HeadResults:
-    found, d_logits, odds = task.outcome(chunk, count)
-    if d_logits is None:
-        return HeadResults(found, odds=odds)
-    matmuls, wanted, d_kernel, d_bias = task.head.matmuls, task.request.gradients, None, None
-    rows, scale = d_logits.rows, jnp.ones_like(chunk.weights) if d_logits.scale is None else d_logits.scale
-    if wanted.hidden:
-        found = found._replace(d_hidden=scale[:, None] * matmuls.hidden_gradient(rows, count))
-    if wanted.kernel:
-        scaled = (scale[:, None] * chunk.hidden.astype(matmuls.sums)).astype(matmuls.backward)
-        d_kernel = matmuls.kernel_gradient(scaled, rows, count, before.d_kernel, index)
-    if wanted.bias:
-        d_bias = matmuls.bias_gradient(scale, rows, count) + (0 if before.d_bias is None else before.d_bias)
-    return HeadResults(found, d_kernel=d_kernel, d_bias=d_bias)
+def _add_chunk(task: Task, chunk: TokenInputs, count: jax.Array, before: HeadResults, index: ArrayLike) -> HeadResults:
+    """The results of the tokens in chunk `index`, and the gradients of the projection up to that chunk."""
+    matmuls, wanted, shape = task.matmuls, task.request.gradients, chunk.weights.shape
+    chunk = jax.tree.map(lambda x: x.reshape(math.prod(shape), *x.shape[2:]), chunk)
+    (found, _, d_kernel, d_bias, odds), d_logits = task.outcome(matmuls.logits(chunk, count))
+    if d_logits:
+        rows, scale = d_logits.rows, jnp.ones_like(chunk.weights) if d_logits.scale is None else d_logits.scale
+        if wanted.hidden:
+            found = found._replace(d_hidden=scale[:, None] * matmuls.hidden_gradient(rows, count))
+        if wanted.kernel:
+            scaled = (scale[:, None] * chunk.hidden.astype(matmuls.sums)).astype(matmuls.backward)
+            d_kernel = matmuls.kernel_gradient(scaled, rows, count, before.d_kernel, index)
+        if wanted.bias:
+            d_bias = matmuls.bias_gradient(scale, rows, count) + (0 if before.d_bias is None else before.d_bias)
+    return HeadResults(jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), found), None, d_kernel, d_bias, odds)
 
 
 def _as_parts(task: Task, results: HeadResults) -> HeadResults:
     """The chunks' `results` without their padding, as parts that add up over the shards of the vocabulary."""
-    matmuls, (tokens, _, d_kernel, d_bias, odds) = task.head.matmuls, results
-    values = matmuls.vocabulary.on_first_shard(tokens._replace(d_hidden=None))
-    results = HeadResults(
-        values._replace(d_hidden=tokens.d_hidden),
-        None if values.losses is None else formulas.with_coefficients(values.losses, task.tokens.coefficients).sum(),
-        None if d_kernel is None else matmuls.unpadded(d_kernel).astype(matmuls.sums),
-        None if d_bias is None else d_bias[: matmuls.vocabulary.width],
-        kept_odds.stored(odds, task.request),
-    )
-    return task.finished(results)
-
-
-def _merge_blocks(x: jax.Array) -> jax.Array:
-    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
+    matmuls, (tokens, loss, d_kernel, d_bias, odds) = task.matmuls, results
+    tokens = matmuls.vocabulary.on_first_shard(tokens._replace(d_hidden=None))._replace(d_hidden=tokens.d_hidden)
+    if tokens.losses is not None:
+        loss = formulas.with_coefficients(tokens.losses, task.tokens.coefficients).sum()
+    if d_kernel is not None:
+        d_kernel = lax.slice(d_kernel, (0, 0), matmuls.projection.kernel.shape).astype(matmuls.sums)
+    d_bias = None if d_bias is None else d_bias[: matmuls.vocabulary.width]
+    return task.finished(HeadResults(tokens, loss, d_kernel, d_bias, odds))
 
 
 def _in_each_block(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:

@@ -8,12 +8,14 @@ from typing import Generic, Literal, NamedTuple, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxloss.core.checks import accumulation_dtype
 
 T = TypeVar("T")
 
 
+@jax.tree_util.register_static
 class OperandForm(NamedTuple):
     """How the matmuls read a head."""
 
@@ -38,9 +40,9 @@ class OperandForm(NamedTuple):
     def class_axis(self) -> int:
         return 0 if self.transposed else 1
 
-    def sizes(self, kernel: jax.Array) -> tuple[int, int]:
-        """``H`` and ``V``."""
-        return kernel.shape[1 - self.class_axis], kernel.shape[self.class_axis]
+    def oriented(self, of_width: T, of_classes: T) -> tuple[T, T]:
+        """The two in the order of the kernel's axes."""
+        return (of_classes, of_width) if self.transposed else (of_width, of_classes)
 
 
 class Options(NamedTuple):
@@ -54,7 +56,7 @@ class Options(NamedTuple):
 
     @property
     def of_a_pass(self) -> "Options":
-        """What a pass over the logits must know. `Smoothing` needs none, unless there is a soft cap."""
+        """What a pass over the logits must know. Label smoothing needs none, unless there is a soft cap."""
         return self._replace(label_smoothing=None if self.softcap is None else self.label_smoothing, z_loss=None)
 
     def for_tokens(self, tokens: "TokenInputs", dtype: np.dtype) -> "Options":
@@ -68,8 +70,13 @@ class HeadProjection(NamedTuple):
     """What turns hidden states into scores."""
 
     kernel: jax.Array  # [H, V], or as `OperandForm.transposed` says
-    bias: jax.Array | None = None  # [V]
+    bias: jax.Array | None  # [V]
+    form: OperandForm
     options: Options = Options()
+
+    @property
+    def classes(self) -> int:
+        return self.kernel.shape[self.form.class_axis]
 
 
 class ForOperands(NamedTuple, Generic[T]):
@@ -103,19 +110,11 @@ class Derivatives(NamedTuple):
     mean_log_prob: jax.Array | None = None
 
 
-class TopClasses(NamedTuple):
-    """Each token's likeliest classes in descending order, ``[*tokens, top_k]``."""
-
-    ids: jax.Array
-    log_probs: jax.Array
-
-
 class HeadRequest(NamedTuple):
     """What to compute in one pass over the tokens."""
 
     task: Literal["cross_entropy", "divergence", "statistics", "backward"]
     """The weighted sum of a loss; each token's statistics; or the gradient of those, for a cotangent."""
-    form: OperandForm
     gradients: ForOperands[bool] = ForOperands(False, False, False)
     gradient_parts: tuple[int, ...] = ()
     """Leading axes for the projection's gradients, which then have a part for each shard of the tokens."""
@@ -131,16 +130,11 @@ class HeadRequest(NamedTuple):
     """Whether a token whose coefficient is 0 must have its results all the same."""
     # For a divergence:
     beta: float = 0.0
-    teacher_form: OperandForm | None = None
     # For statistics:
     entropy: bool = False
     top_k: int | None = None
     kept_shape: tuple[int, ...] | None = None
     """Room for the odds, in which a forward pass may keep them to spare the backward pass a matmul."""
-
-    @property
-    def is_loss(self) -> bool:
-        return self.task in ("cross_entropy", "divergence")
 
 
 class TokenInputs(NamedTuple):
@@ -174,7 +168,8 @@ class TokenResults(NamedTuple):
     losses: jax.Array | None = None
     """Times the token's weight, but not its coefficient."""
     statistics: SoftmaxStatistics | None = None
-    top: TopClasses | None = None
+    top_ids: jax.Array | None = None  # [*tokens, top_k], the likeliest first
+    top_log_probs: jax.Array | None = None
     d_hidden: jax.Array | None = None
 
 
@@ -192,18 +187,22 @@ class HeadResults(NamedTuple):
         return ForOperands(self.tokens.d_hidden, self.d_kernel, self.d_bias)
 
 
-def token_result_types(request: HeadRequest, tokens: TokenInputs) -> TokenResults:
+def result_types(request: HeadRequest, inputs: HeadInputs) -> HeadResults:
     """The shape and dtype of each result that `request` asks for."""
-    shape, dtype = tokens.weights.shape, request.form.sums
+    tokens, (kernel, bias, form, _) = inputs.tokens, inputs.projection
+    each, k, parts = tokens.weights.shape, request.top_k or 0, request.gradient_parts
+    is_loss = request.task in ("cross_entropy", "divergence")
 
-    def each(*more: int, dtype: np.dtype = dtype, wanted: bool = True) -> jax.Array:
-        return cast(jax.Array, jax.ShapeDtypeStruct((*shape, *more), dtype) if wanted else None)
+    def of(shape: tuple[int, ...], wanted: bool = True, dtype: DTypeLike = form.sums) -> jax.Array:
+        return cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype) if wanted else None)
 
-    optional = each(wanted=request.entropy), each(wanted=request.metrics)
-    statistics = SoftmaxStatistics(each(tokens.labels.shape[-1]), each(), each(), *optional)
-    return TokenResults(
-        each(wanted=request.is_loss),
-        statistics if request.task in ("cross_entropy", "statistics") else None,
-        TopClasses(each(k, dtype=np.dtype(np.int32)), each(k)) if (k := request.top_k) else None,
-        each(tokens.hidden.shape[-1], wanted=request.gradients.hidden),
+    found = of(tokens.labels.shape), of(each), of(each), of(each, request.entropy), of(each, request.metrics)
+    statistics = SoftmaxStatistics(*found) if request.task in ("cross_entropy", "statistics") else None
+    top = of((*each, k), k > 0, jnp.int32), of((*each, k), k > 0)
+    return HeadResults(
+        TokenResults(of(each, is_loss), statistics, *top, of(tokens.hidden.shape, request.gradients.hidden)),
+        of((), is_loss),
+        of((*parts, *kernel.shape), request.gradients.kernel),
+        None if bias is None else of((*parts, *bias.shape), request.gradients.bias),
+        of(request.kept_shape, request.task == "statistics", form.backward) if request.kept_shape else None,
     )

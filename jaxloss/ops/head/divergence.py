@@ -6,32 +6,31 @@ import jax.numpy as jnp
 from jaxloss.core.checks import nan_unless
 from jaxloss.ops import accurate
 from jaxloss.ops.head import formulas
-from jaxloss.ops.head.contract import TokenInputs, TokenResults
-from jaxloss.ops.head.matmuls import Logits
+from jaxloss.ops.head.contract import HeadResults, TokenInputs, TokenResults
+from jaxloss.ops.head.matmuls import Logits, Matmuls
 from jaxloss.ops.head.softmax import LogitGradients
-from jaxloss.ops.head.tasks import ChunkOutcome, DeviceHead, Task
+from jaxloss.ops.head.tasks import Task
 
 
 class DivergenceTask(Task):
-    def __init__(self, student: DeviceHead, teacher: DeviceHead, tokens: TokenInputs) -> None:
+    def __init__(self, student: Matmuls, teacher: Matmuls, tokens: TokenInputs) -> None:
         super().__init__(student, tokens)
         self.teacher = teacher
 
-    def outcome(self, chunk: TokenInputs, count: jax.Array) -> ChunkOutcome:
+    def outcome(self, logits: Logits) -> tuple[HeadResults, LogitGradients | None]:
+        chunk, form = logits.chunk, self.matmuls.form
         assert chunk.teacher_hidden is not None
-        form, logits = self.request.form, self.head.logits(chunk, count)
-        teacher_hidden = chunk.teacher_hidden.astype(self.teacher.matmuls.form.dtype)
-        q = _Distributions(logits, form.sums)
-        p = _Distributions(self.teacher.logits(chunk._replace(hidden=teacher_hidden), count), form.sums)
+        teacher_logits = self.teacher.logits(chunk._replace(hidden=chunk.teacher_hidden), logits.count)
+        q, p = _Distributions(logits, form.sums), _Distributions(teacher_logits, form.sums)
         losses, d_scores = _divergence(p, q, self.request.beta)
 
         counted, weights = chunk.weights != 0, chunk.weights * nan_unless(jnp.isfinite(losses), form.sums)
-        results = TokenResults(formulas.only_where(counted, weights * losses))
+        results = HeadResults(TokenResults(formulas.only_where(counted, weights * losses)))
         if not any(self.request.gradients):
-            return ChunkOutcome(results)
+            return results, None
         weights = formulas.through_temperature(weights, logits.options)
         d_logits = weights[:, None] * (d_scores if q.cap_slope is None else d_scores * q.cap_slope)
-        return ChunkOutcome(results, LogitGradients(formulas.only_where(counted, d_logits).astype(form.backward)))
+        return results, LogitGradients(formulas.only_where(counted, d_logits).astype(form.backward))
 
 
 def _divergence(p: "_Distributions", q: "_Distributions", beta: float) -> tuple[jax.Array, jax.Array]:

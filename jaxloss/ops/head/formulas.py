@@ -10,11 +10,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxloss.core.mesh import Tree
+from jaxloss.core.types import Tree
 from jaxloss.ops import accurate
 from jaxloss.ops.head.contract import Derivatives, HeadRequest, Options, SoftmaxStatistics, TokenInputs
 
 NEGLIGIBLE = -1e4  # an exponent whose odds are 0, but which is finite so that they may be multiplied by it
+
+
+def for_each(values: jax.Array, like: jax.Array) -> jax.Array:
+    """A scalar or a value for each token, shaped to broadcast against `like`, which starts with the tokens."""
+    return jnp.expand_dims(values, range(values.ndim, like.ndim)) if values.ndim else values
 
 
 class ClassAxis:
@@ -22,12 +27,10 @@ class ClassAxis:
 
     nats = 1.0
     """The unit of `exponent`."""
-
-    def per_token(self, values: jax.Array) -> jax.Array:
-        return values[..., None]
+    per_token = staticmethod(for_each)
 
     def exponent(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
-        return scores - self.per_token(shift)
+        return scores - for_each(shift, scores)
 
     def exp(self, exponent: jax.Array) -> jax.Array:
         return jnp.exp(exponent)
@@ -36,19 +39,11 @@ class ClassAxis:
         """`exponent`, but finite where its `odds` are 0."""
         return jnp.log(odds + jnp.finfo(odds.dtype).tiny)  # to read the exponent, a CPU would keep a second buffer
 
-    def tempered(self, scores: jax.Array, temperature: jax.Array) -> jax.Array:
-        return scores * for_each(1 / temperature, scores)
-
     def tanh(self, x: jax.Array) -> jax.Array:
         return jnp.tanh(x)
 
 
 LAST_AXIS = ClassAxis()
-
-
-def for_each(values: jax.Array, like: jax.Array) -> jax.Array:
-    """A scalar or a value for each token, shaped to broadcast against `like`, which starts with the tokens."""
-    return jnp.expand_dims(values, range(values.ndim, like.ndim)) if values.ndim else values
 
 
 def scores_of(raw: jax.Array, options: Options, classes: ClassAxis = LAST_AXIS) -> tuple[jax.Array, jax.Array | None]:
@@ -57,7 +52,9 @@ def scores_of(raw: jax.Array, options: Options, classes: ClassAxis = LAST_AXIS) 
     if options.softcap is not None:
         squashed = classes.tanh(raw * (1 / options.softcap))
         scores, cap_slope = jnp.where(raw == -jnp.inf, raw, options.softcap * squashed), 1 - squashed * squashed
-    return scores if options.temperature is None else classes.tempered(scores, options.temperature), cap_slope
+    if options.temperature is not None:
+        scores *= classes.per_token(1 / options.temperature, scores)
+    return scores, cap_slope
 
 
 class Sums(NamedTuple):
@@ -132,18 +129,26 @@ class GradientTerms(NamedTuple):
 
 
 def gradient_terms(
-    statistics: SoftmaxStatistics, cotangent: Derivatives, options: Options, classes: jax.Array | None
-) -> GradientTerms:
-    """For odds whose sum has the log ``statistics.log_total``."""
-    inverse = accurate.exp(-statistics.log_total)
-    d_labels = 0 if cotangent.log_probs is None else cotangent.log_probs.sum(-1)
-    gain = _gain_apart_from_labels(statistics, cotangent, -statistics.log_total) - d_labels
-    found = GradientTerms(
-        gain * inverse,
-        None if cotangent.entropy is None else -cotangent.entropy * inverse,
-        None if cotangent.mean_log_prob is None or classes is None else cotangent.mean_log_prob / classes,
-    )
-    return through_temperature(found, options)
+    labels: jax.Array, found: SoftmaxStatistics, cotangent: Derivatives, options: Options, classes: jax.Array | None
+) -> tuple[GradientTerms, jax.Array]:
+    """The terms for odds whose sum has the log ``found.log_total``, and the gradient by each label's raw logit."""
+    log_probs, inverse = found.log_probs, accurate.exp(-found.log_total)
+    gain, own_gain = (_gain_apart_from_labels(found, cotangent, x) for x in (-found.log_total, log_probs))
+    tilt = None if cotangent.entropy is None else -cotangent.entropy * inverse
+    floor = None if cotangent.mean_log_prob is None or classes is None else cotangent.mean_log_prob / classes
+
+    own = jnp.zeros_like(log_probs) if floor is None else floor[..., None]
+    if (d := cotangent.log_probs) is not None:
+        d_own = jnp.where(labels[..., :, None] == labels[..., None, :], d[..., None, :], 0).sum(-1)  # labels may repeat
+        gain -= d.sum(-1)
+        own_gain -= d.sum(-1, keepdims=True) - d_own
+        own -= d_own * accurate.expm1(log_probs)  # with no cancellation when the label's probability nears 1
+    own += accurate.exp(log_probs) * own_gain
+    if options.softcap is not None:
+        scores = log_probs + found.log_normalizer[..., None]
+        capped = scores if options.temperature is None else scores * for_each(options.temperature, scores)
+        own *= 1 - (capped / options.softcap) ** 2
+    return through_temperature((GradientTerms(gain * inverse, tilt, floor), own), options)
 
 
 def logit_gradients(
@@ -151,50 +156,23 @@ def logit_gradients(
 ) -> jax.Array:
     """What `GradientTerms` describes."""
     scores, cap_slope = scores_of(raw, options, classes)
-    exponent, gain = classes.exponent(scores, shift), classes.per_token(terms.gain)
+    exponent, gain = classes.exponent(scores, shift), classes.per_token(terms.gain, raw)
     if terms.tilt is not None:
-        gain += classes.per_token(terms.tilt * classes.nats) * jnp.maximum(exponent, NEGLIGIBLE)
+        gain += classes.per_token(terms.tilt * classes.nats, raw) * jnp.maximum(exponent, NEGLIGIBLE)
     gradients = classes.exp(exponent) * gain
     if terms.floor is not None:
-        gradients += jnp.where(raw == -jnp.inf, 0.0, classes.per_token(terms.floor))
+        gradients += jnp.where(raw == -jnp.inf, 0.0, classes.per_token(terms.floor, raw))
     return gradients if cap_slope is None else gradients * cap_slope
-
-
-def label_gradients(
-    labels: jax.Array,
-    statistics: SoftmaxStatistics,
-    cotangent: Derivatives,
-    options: Options,
-    classes: jax.Array | None,
-) -> jax.Array:
-    """The gradient by each label's raw logit, ``[*tokens, k]``, with no cancellation when its probability nears 1."""
-    log_probs = statistics.log_probs
-    found, d_found = jax.tree.map(lambda x: x[..., None], (statistics, cotangent))
-    gain = _gain_apart_from_labels(found, d_found, log_probs)
-    gradients = jnp.zeros_like(log_probs) if cotangent.mean_log_prob is None else d_found.mean_log_prob / classes
-    if (d := cotangent.log_probs) is not None:
-        own = jnp.where(labels[..., :, None] == labels[..., None, :], d[..., None, :], 0).sum(-1)  # labels may repeat
-        gain -= d.sum(-1, keepdims=True) - own
-        gradients -= own * accurate.expm1(log_probs)
-    gradients += accurate.exp(log_probs) * gain
-    if options.softcap is not None:
-        scores = log_probs + statistics.log_normalizer[..., None]
-        capped = scores if options.temperature is None else scores * for_each(options.temperature, scores)
-        gradients *= 1 - (capped / options.softcap) ** 2
-    return through_temperature(gradients, options)
 
 
 def only_where(counted: jax.Array, tree: Tree) -> Tree:
     """`tree`, whose leaves start with the shape of `counted`, with zeros for the other tokens."""
-
-    def select(x: jax.Array) -> jax.Array:
-        return jnp.where(jnp.expand_dims(counted, range(counted.ndim, x.ndim)), x, jnp.zeros((), x.dtype))
-
-    return jax.tree.map(select, tree)
+    return jax.tree.map(lambda x: jnp.where(for_each(counted, x), x, jnp.zeros((), x.dtype)), tree)
 
 
 def _gain_apart_from_labels(statistics: SoftmaxStatistics, cotangent: Derivatives, log_prob: jax.Array) -> jax.Array:
     """The factor of a class's probability in its gradient, from all statistics but the labels' log-probabilities."""
+    statistics, cotangent = jax.tree.map(lambda x: for_each(x, log_prob), (statistics, cotangent))
     gain = jnp.zeros_like(log_prob) + (0 if cotangent.log_normalizer is None else cotangent.log_normalizer)
     if cotangent.mean_log_prob is not None:
         gain -= cotangent.mean_log_prob

@@ -6,10 +6,11 @@ access, so run any change to the pipeline, the tiles or the stores in the simula
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -22,6 +23,8 @@ ROWS, COLUMNS, DEPTH = 128, 256, 64  # a block's tile
 HALF = ROWS // 2  # a warpgroup's rows
 _STAGES = 4
 _BAND = 16  # row tiles that run side by side, so that both operands stay in L2
+_MOST_SPLITS, _ENOUGH_WAVES = 16, 8  # a wave is one tile on each multiprocessor
+_STEPS_PER_PART = 15  # writing a tile and reading it back moves 256 KiB, which on an H100 is worth this many steps
 _T = TypeVar("_T")
 Count: TypeAlias = int | jax.Array
 
@@ -117,34 +120,68 @@ def matmul(
     return mosaic.run(launch, (inputs, outputs if in_place else None))
 
 
+def split_matmul(mosaic: Mosaic, a: jax.Array, b: Operand, count: jax.Array) -> jax.Array:
+    """The first `count` rows of `a` times `b`, in float32.
+
+    Where the result has too few tiles to fill the GPU, the contraction is cut into parts. Fewer rows leave room for
+    more parts, so the number is chosen at run time, and the room can be small.
+    """
+    (rows, depth), width = a.shape, b.size
+    row_tiles, column_tiles, steps = rows // ROWS, pl.cdiv(width, COLUMNS), depth // DEPTH
+    most = min(_ENOUGH_WAVES * mosaic.multiprocessors // (row_tiles * column_tiles), _MOST_SPLITS, steps)
+
+    def head_hidden_gradient(tile: ProductTile, _: None, out: jax.Ref) -> None:
+        tile.store(out)
+
+    def product(room: int, splits: Count) -> jax.Array:
+        out = jax.ShapeDtypeStruct((room * ROWS, width), jnp.float32)
+        extent = Extent(count, depth, splits)
+        return matmul(mosaic, head_hidden_gradient, (Operand(a, 1), b), extent, None, out, out.dtype)
+
+    if most <= 1:
+        return product(row_tiles, 1)
+    choices = np.arange(1, most + 1, dtype=np.int32)
+
+    def cost(row_tiles: int | jax.Array) -> np.ndarray | jax.Array:
+        waves = -(-choices * row_tiles * column_tiles // mosaic.multiprocessors)
+        return waves * (steps // choices + _STEPS_PER_PART)
+
+    # In tiles of rows: what a full chunk needs, and at least two waves.
+    room = max(int(choices[cost(row_tiles).argmin()]) * row_tiles, 2 * mosaic.multiprocessors // column_tiles)
+    used = pl.cdiv(count, jnp.int32(ROWS))
+    splits = 1 + lax.argmin(jnp.where(choices * used <= room, cost(used), np.iinfo(np.int32).max), 0, jnp.int32)
+
+    parts = product(room, splits).reshape(room, ROWS, width)
+    split, tile = np.indices((most, row_tiles), np.int32)
+    places = jnp.where((split < splits) & (tile < used), split * used + tile, room)
+    return parts.at[places].get(mode="fill", fill_value=0).sum(0).reshape(rows, width)
+
+
 def _multiply(
     epilogue: Callable[[ProductTile], None], a: Operand, b: Operand, extent: Extent, dtype: DTypeLike
 ) -> None:
     row_tiles, column_tiles = pl.cdiv(extent.rows, ROWS), pl.cdiv(b.size, COLUMNS)
     steps, splits, group = pl.cdiv(jnp.maximum(extent.depth, 1), DEPTH), extent.splits, lax.axis_index("warpgroup")
 
-    def pipeline(around: Callable | None, tiles: tuple = (0, 0), first: Count = 0, count: Count = _STAGES) -> Any:
-        def blocks(operand: Operand, size: int, tile: Count) -> plgpu.BlockSpec:
-            shape, transforms = operand.ordered(size, DEPTH), _swizzled(operand.array.dtype)
-            return plgpu.BlockSpec(shape, lambda k: operand.ordered(tile, first + k), transforms=transforms)
+    def blocks(operand: Operand, size: int, tile: Count = 0, first: Count = 0) -> plgpu.BlockSpec:
+        shape, transforms = operand.ordered(size, DEPTH), _swizzled(operand.array.dtype)
+        return plgpu.BlockSpec(shape, lambda k: operand.ordered(tile, first + k), transforms=transforms)
 
-        return plgpu.emit_pipeline_warp_specialized(
-            step,
-            grid=(count,),
-            in_specs=list(map(blocks, (a, b), (ROWS, COLUMNS), tiles)),
-            max_concurrent_steps=_STAGES,
-            num_compute_wgs=2,
-            wg_axis="warpgroup",
-            memory_registers=40,
-            compute_context=around,
-        )
-
-    def step(_: tuple[jax.Array], a_tile: Any, b_tile: Any, acc: Any) -> Any:  # Pallas exports none of their types
+    def step(_: tuple[jax.Array], a_tile: jax.Ref, b_tile: jax.Ref, acc: jax.Ref) -> jax.Ref:
         half = a_tile.at[a.ordered(pl.ds(group * HALF, HALF), slice(None))]
         left = half if a.depth_axis else half.transpose((1, 0))
-        plgpu.wgmma(acc, left, b_tile.transpose((1, 0)) if b.depth_axis else b_tile)
+        plgpu.wgmma(acc, left, b_tile.transpose((1, 0)) if b.depth_axis else b_tile)  # type: ignore[arg-type, attr-defined]
         plgpu.wgmma_wait(0)  # a delayed release would race with the next tile's first loads
         return acc
+
+    pipeline = functools.partial(
+        plgpu.emit_pipeline_warp_specialized,
+        step,  # type: ignore[arg-type]
+        max_concurrent_steps=_STAGES,
+        num_compute_wgs=2,
+        wg_axis="warpgroup",
+        memory_registers=40,
+    )
 
     def walk(buffers: PyTree, stage: jax.Ref) -> None:
         @plgpu.nd_loop((splits * row_tiles * column_tiles,), collective_axes="block")
@@ -164,13 +201,16 @@ def _multiply(
                 values = pl.run_scoped(accumulate, plgpu.ACC((HALF, COLUMNS), jnp.float32))
                 epilogue(ProductTile(values, row, column_tile, stage))
 
-            pipeline(around, (row_tile, column_tile), first, last - first)(a.array, b.array, allocations=buffers)
+            specs = [blocks(a, ROWS, row_tile, first), blocks(b, COLUMNS, column_tile, first)]
+            pipeline(grid=(last - first,), in_specs=specs, compute_context=around)(
+                a.array, b.array, allocations=buffers
+            )
 
         plgpu.wait_smem_to_gmem(0)
 
     pl.run_scoped(
         walk,
-        pipeline(None).get_allocations(a.array, b.array),
+        pipeline(grid=(_STAGES,), in_specs=[blocks(a, ROWS), blocks(b, COLUMNS)]).get_allocations(a.array, b.array),
         plgpu.SMEM((2, 2, HALF, pieces(dtype)[0].stop), dtype, transforms=_swizzled(dtype)),
         collective_axes="warpgroup",
     )

@@ -2,31 +2,17 @@
 
 import dataclasses
 import functools
-from typing import NoReturn, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+import numpy as np
 
 from jaxloss.core import mesh
-from jaxloss.core.mesh import Axes
-from jaxloss.core.types import PyTree
+from jaxloss.core.types import Axes, PyTree
 from jaxloss.ops import mapping, partition
-from jaxloss.ops.head import blocks, chunked, kept_odds, reference, shards
-from jaxloss.ops.head.contract import (
-    Derivatives,
-    ForOperands,
-    HeadInputs,
-    HeadProjection,
-    HeadRequest,
-    HeadResults,
-    OperandForm,
-    Options,
-    SoftmaxStatistics,
-    TokenInputs,
-    token_result_types,
-)
-from jaxloss.ops.head.matmuls import ACCELERATOR_CHUNK, lone_chunk
+from jaxloss.ops.head import blocks, chunked, contract, matmuls, reference, shards
+from jaxloss.ops.head.contract import Derivatives, ForOperands, HeadInputs, HeadProjection, HeadRequest, HeadResults
 from jaxloss.ops.head.vocabulary import Vocabulary
 from jaxloss.ops.op import Implementation, Op, Site, has_work, only_by_name
 from jaxloss.ops.partition import Split
@@ -44,17 +30,17 @@ def _run_kernel(op: "HeadOp", site: Site, inputs: HeadInputs) -> HeadResults:
 
 
 def _kernel_suits(op: "HeadOp", site: Site, inputs: HeadInputs) -> bool:
-    if site.target.generation != 9 or kernel_obstacle(op.request):
+    if site.target.generation != 9 or kernel_obstacle(op.request, inputs.projection.form.dtype):
         return False
     # It would gather a column for every label, and the top classes would take it a second matmul.
     return has_work(site, inputs.tokens.hidden) and inputs.tokens.labels.shape[-1] == 1 and not op.request.top_k
 
 
-def kernel_obstacle(request: HeadRequest) -> str | None:
+def kernel_obstacle(request: HeadRequest, dtype: np.dtype) -> str | None:
     """Why the kernel cannot answer `request`, on any GPU."""
     if request.task == "divergence":
         return "does not compute divergences"
-    return None if request.form.dtype == jnp.bfloat16 else f"needs dtype=jnp.bfloat16 and not {request.form.dtype}"
+    return None if dtype == jnp.bfloat16 else f"needs dtype=jnp.bfloat16 and not {dtype}"
 
 
 _IMPLEMENTATIONS = (
@@ -62,12 +48,6 @@ _IMPLEMENTATIONS = (
     Implementation("interpret", _run_kernel, only_by_name, vmap=mapping.one_by_one),
     Implementation("xla", lambda op, site, inputs: chunked.run(op.request, site, inputs), needs_shards=True),
     Implementation("xla", lambda op, site, inputs: blocks.run(op.request, site, inputs)),
-)
-
-_FIRST_DERIVATIVES_ONLY = (
-    "The fused heads have first derivatives only. cross_entropy, on the full logits, has all. If this is jax.grad of a "
-    "step's loss, as in Flax's DynamicScale, scale the loss inside the step instead: return `scale * term` from "
-    "loss_fn, and divide the step's loss and gradient by scale."
 )
 
 
@@ -82,25 +62,15 @@ class HeadOp(Op):
     """Whether it is part of a derivative, and so has none of its own."""
 
     def result_types(self, inputs: HeadInputs) -> HeadResults:
-        request, (kernel, bias, _) = self.request, inputs.projection
-
-        def of(shape: tuple[int, ...], wanted: bool, dtype: DTypeLike = request.form.sums) -> PyTree:
-            return jax.ShapeDtypeStruct(shape, dtype) if wanted else None
-
-        return HeadResults(
-            token_result_types(request, inputs.tokens),
-            of((), request.is_loss),
-            of((*request.gradient_parts, *kernel.shape), request.gradients.kernel),
-            None if bias is None else of((*request.gradient_parts, *bias.shape), request.gradients.bias),
-            of(request.kept_shape, request.task == "statistics", request.form.backward) if request.kept_shape else None,
-        )
+        return contract.result_types(self.request, inputs)
 
     def dims(self, inputs: HeadInputs) -> tuple[PyTree, PyTree]:
-        own, teacher = _projection_dims(self.request.form), self.request.teacher_form
-        per_token = _token_dims(inputs.tokens, (inputs.tokens, token_result_types(self.request, inputs.tokens)))
+        own, teacher = _projection_dims(inputs.projection), inputs.teacher and _projection_dims(inputs.teacher)
+        per_token = inputs.tokens, contract.result_types(self.request, inputs).tokens
+        tokens, results = jax.tree.map(lambda x: "..." + " _" * (x.ndim - inputs.tokens.weights.ndim), per_token)
         return (
-            HeadInputs._make([per_token[0], own, teacher and _projection_dims(teacher), "... _ _"]),
-            HeadResults._make([per_token[1], "", f"... {own.kernel}", f"... {own.bias}", "... _ _"]),
+            HeadInputs._make([tokens, own, teacher, "... _ _"]),
+            HeadResults._make([results, "", f"... {own.kernel}", f"... {own.bias}", "... _ _"]),
         )
 
     def manual_split(self) -> Split:
@@ -110,17 +80,21 @@ class HeadOp(Op):
         return self.request.task == "statistics" and not self.request.kept_shape
 
     def flops(self, inputs: HeadInputs) -> int:
-        matmuls = (inputs.odds is None) + self.request.gradients.hidden + self.request.gradients.kernel
+        products = (inputs.odds is None) + self.request.gradients.hidden + self.request.gradients.kernel
         teacher = inputs.teacher.kernel.size if inputs.teacher else 0
-        return 2 * inputs.tokens.weights.size * (matmuls * inputs.projection.kernel.size + teacher)
+        return 2 * inputs.tokens.weights.size * (products * inputs.projection.kernel.size + teacher)
 
     def jvp(self, inputs: HeadInputs, tangents: HeadInputs) -> tuple[HeadResults, HeadResults]:
         if self.is_derivative:
-            raise TypeError(_FIRST_DERIVATIVES_ONLY)
+            raise TypeError(
+                "The fused heads have first derivatives only. cross_entropy, on the full logits, has all. If this is "
+                "jax.grad of a step's loss, as in Flax's DynamicScale, scale the loss inside the step instead: return "
+                "`scale * term` from loss_fn, and divide the step's loss and gradient by scale."
+            )
         refuse_option_gradients(tangents.tokens, *(x.options for x in (tangents.projection, tangents.teacher) if x))
         if not jax.tree.leaves((tangents.operands, tangents.tokens.coefficients)):
             return apply(self, inputs), HeadResults()
-        return (self._loss_jvp if self.request.is_loss else self._statistics_jvp)(inputs, tangents)
+        return (self._statistics_jvp if self.request.task == "statistics" else self._loss_jvp)(inputs, tangents)
 
     def _loss_jvp(self, inputs: HeadInputs, tangents: HeadInputs) -> tuple[HeadResults, HeadResults]:
         """A scalar's gradient is known up to a factor in the forward pass, which spares computing the logits twice."""
@@ -134,38 +108,37 @@ class HeadOp(Op):
         return values, _zeros_of(values)._replace(loss=functools.reduce(jnp.add, products))
 
     def _statistics_jvp(self, inputs: HeadInputs, tangents: HeadInputs) -> tuple[HeadResults, HeadResults]:
-        largest = ACCELERATOR_CHUNK if kernel_obstacle(self.request) else lone_chunk(inputs.tokens.hidden.shape[-1])
-        request = self.request._replace(kept_shape=kept_odds.room(self.request, inputs, largest))
-        results = apply(self._as_derivative(request), inputs)
+        obstacle = kernel_obstacle(self.request, inputs.projection.form.dtype)
+        largest = matmuls.FULL_CHUNK if obstacle else matmuls.lone_chunk(inputs.tokens.hidden.shape[-1])
+        request = self.request._replace(kept_shape=shards.room_for_odds(self.request, inputs, largest))
+        results = apply(HeadOp(self.implementation, request, self.vocab_axes, is_derivative=True), inputs)
         tokens = inputs.tokens._replace(statistics=mesh.psum(results.tokens.statistics, self.vocab_axes))
-        linear = _HeadTangent(self.implementation, request._replace(top_k=None), self.vocab_axes)
+        linear = _HeadTangent(self.implementation, request._replace(top_k=None), self.vocab_axes, is_derivative=True)
         found = apply(linear, (inputs._replace(tokens=tokens, odds=results.odds), tangents.operands))
         values = HeadResults(results.tokens)
         zeros = _zeros_of(values.tokens)
         return values, HeadResults(zeros._replace(statistics=zeros.statistics._replace(**found._asdict())))
 
     def _with_gradients(self, request: HeadRequest, inputs: HeadInputs, tangents: ForOperands) -> HeadResults:
-        parts = shards.gradient_parts(inputs, request.form)
+        parts = shards.gradient_parts(inputs)
         request = request._replace(gradients=_given(tangents), gradient_parts=parts)
-        return shards.with_unreduced_gradients(apply(self._as_derivative(request), inputs), parts)
-
-    def _as_derivative(self, request: HeadRequest) -> "HeadOp":
-        return HeadOp(self.implementation, request, self.vocab_axes, is_derivative=True)
+        results = apply(HeadOp(self.implementation, request, self.vocab_axes, is_derivative=True), inputs)
+        return shards.with_unreduced_gradients(results, parts)
 
 
 _TangentInputs: TypeAlias = tuple[HeadInputs, ForOperands[jax.Array | None]]
 
 
 def _run_tangent(op: HeadOp, site: Site, pair: _TangentInputs) -> Derivatives:
-    (inputs, tangents), request, form = pair, op.request, op.request.form
-    vocabulary = Vocabulary(form.sizes(inputs.projection.kernel)[1], site.axes("vocab"), indexable=False)
+    (inputs, tangents), request, form = pair, op.request, pair[0].projection.form
+    vocabulary = Vocabulary(inputs.projection.classes, site.axes("vocab"), indexable=False)
     labels, options = inputs.tokens.labels, inputs.projection.options.for_tokens(inputs.tokens, form.sums)
     some_label = jnp.where(labels < 0, labels.max(-1, keepdims=True), labels)
 
     def statistics(moving: ForOperands) -> Derivatives:
         hidden, kernel, bias = jax.tree.map(lambda x, new: x if new is None else new, inputs.operands, moving)
-        kernel, bias, _ = reference.without_padding(HeadProjection(kernel, bias), form, request.vocab_size, vocabulary)
-        logits = reference.product(hidden, kernel, form, request.precision)
+        kernel, bias, *_ = matmuls.without_padding(HeadProjection(kernel, bias, form), request.vocab_size, vocabulary)
+        logits = matmuls.multiply(hidden, kernel, form, request.precision)
         if bias is not None:
             logits += jnp.expand_dims(bias.astype(form.sums), range(logits.ndim - 1))
         found = reference.statistics(request, logits, some_label, options, vocabulary)[0]
@@ -195,31 +168,24 @@ class _HeadTangent(HeadOp):
         moving = _given(inputs[1])
         return (1 + moving.hidden + moving.kernel) * super().flops(inputs[0]._replace(odds=None))
 
-    def jvp(self, inputs: PyTree, tangents: PyTree) -> NoReturn:
-        raise TypeError(_FIRST_DERIVATIVES_ONLY)
-
     def transpose(self, types: _TangentInputs, inputs: _TangentInputs, cotangents: Derivatives) -> PyTree:
         saved = inputs[0]._replace(tokens=inputs[0].tokens._replace(cotangent=cotangents))
         results = self._with_gradients(self.request._replace(task="backward"), saved, types[1])
         return _zeros_of(inputs[0]), results.gradients
 
 
-def refuse_option_gradients(tokens: TokenInputs, *options: Options) -> None:
+def refuse_option_gradients(tokens: contract.TokenInputs, *options: contract.Options) -> None:
     """Given tangents, with ``None`` for zeros."""
-    options += (Options(temperature=tokens.temperatures),)
+    options += (contract.Options(temperature=tokens.temperatures),)
     if names := {name: None for each in options for name, t in each._asdict().items() if t is not None}:
         raise TypeError(f"{' and '.join(names)} cannot be differentiated: wrap the value in jax.lax.stop_gradient.")
 
 
-def _token_dims(tokens: TokenInputs, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: "..." + " _" * (x.ndim - tokens.weights.ndim), tree)
+def _projection_dims(projection: HeadProjection) -> HeadProjection:
+    return HeadProjection._make([" ".join(projection.form.oriented("_", "vocab")), "vocab", projection.form, ""])
 
 
-def _projection_dims(form: OperandForm) -> PyTree:
-    return HeadProjection._make(["vocab _" if form.transposed else "_ vocab", "vocab", ""])
-
-
-def _differentiable(found: SoftmaxStatistics) -> Derivatives:
+def _differentiable(found: contract.SoftmaxStatistics) -> Derivatives:
     return Derivatives(found.log_probs, found.log_normalizer, found.entropy)
 
 

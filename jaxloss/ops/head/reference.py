@@ -9,37 +9,10 @@ from jax import lax
 from jaxloss.core.checks import accumulation_dtype, nan_unless
 from jaxloss.ops import accurate
 from jaxloss.ops.head import formulas
-from jaxloss.ops.head.contract import (
-    Derivatives,
-    HeadProjection,
-    HeadRequest,
-    OperandForm,
-    Options,
-    SoftmaxStatistics,
-    TokenInputs,
-)
+from jaxloss.ops.head.contract import Derivatives, HeadRequest, Options, SoftmaxStatistics, TokenInputs
 from jaxloss.ops.head.vocabulary import Vocabulary
 
 _PerToken = TypeVar("_PerToken", SoftmaxStatistics, Derivatives)
-
-
-def product(hidden: jax.Array, kernel: jax.Array, form: OperandForm, precision: str | None) -> jax.Array:
-    """The logits without a bias."""
-    axes = ((hidden.ndim - 1,), (1 - form.class_axis,)), ((), ())
-    return lax.dot_general(hidden.astype(form.dtype), kernel.astype(form.dtype), axes, precision, form.sums)
-
-
-def without_padding(
-    projection: HeadProjection, form: OperandForm, vocab_size: int | None, vocabulary: Vocabulary
-) -> HeadProjection:
-    """`projection`, in which the classes from `vocab_size` on are absent, whatever their columns held."""
-    if vocab_size is None:
-        return projection
-    real, bias = vocabulary.is_real(vocab_size), projection.bias
-    return projection._replace(
-        kernel=jnp.where(jnp.expand_dims(real, 1 - form.class_axis), projection.kernel, 0),
-        bias=jnp.where(real, jnp.zeros((), form.sums) if bias is None else bias, -jnp.inf),
-    )
 
 
 def statistics(
@@ -54,7 +27,7 @@ def statistics(
     log_total = accurate.log(sums.odds) * nan_unless((picked != -jnp.inf).all(-1), dtype)
     found = formulas.statistics_of(sums, log_total, shift, formulas.scores_of(picked, options)[0], classes)
     if request.metrics:
-        others = jnp.where(vocabulary.one_hot(columns, raw)[..., 0, :], -jnp.inf, lax.stop_gradient(raw))
+        others = jnp.where(vocabulary.one_hot(columns, raw), -jnp.inf, lax.stop_gradient(raw))
         found = found._replace(correct=(picked[..., 0] > vocabulary.max(others.max(-1))).astype(dtype))
     return found, shift, classes
 
@@ -69,12 +42,11 @@ def cross_entropy(
     logits, labels = tokens.hidden, tokens.labels
     found, shift, classes = statistics(request, logits, labels, options, vocabulary)
     cotangent = formulas.cross_entropy_cotangent(found, tokens, options)
-    terms = formulas.gradient_terms(found, cotangent, options, classes)
-    own = formulas.label_gradients(labels, found, cotangent, options, None if classes is None else classes[..., None])
+    terms, own = formulas.gradient_terms(labels, found, cotangent, options, classes)
     # The barrier keeps XLA from working these out again for every logit.
     columns, terms, own = lax.optimization_barrier((vocabulary.columns(labels), terms, own))
     gradients = formulas.logit_gradients(logits.astype(shift.dtype), shift, terms, options)
-    gradients = jnp.where(vocabulary.one_hot(columns, logits)[..., 0, :], own, gradients)
+    gradients = jnp.where(vocabulary.one_hot(columns, logits), own, gradients)
     losses = formulas.cross_entropy(found, tokens.weights, options)
     return formulas.only_where(tokens.weights != 0, (gradients, losses, found._replace(mean_log_prob=None)))
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss.core import mesh
-from jaxloss.core.mesh import Axes, Tree
+from jaxloss.core.types import Axes, Tree
 
 
 def can_gather_classes(logits: jax.Array) -> bool:
@@ -25,11 +25,9 @@ class Vocabulary(NamedTuple):
     """Whether to gather and scatter a single label. Not on a TPU, or where XLA may split the classes by itself."""
 
     def columns(self, labels: jax.Array) -> jax.Array:
-        """The place of each label here: out of range for one that is elsewhere, or ignored."""
-        return labels - self.first_class() if self.axes else labels
-
-    def holds(self, columns: jax.Array) -> jax.Array:
-        return (columns >= 0) & (columns < self.width)
+        """The place of each label here, or -1 for one that is elsewhere or ignored."""
+        columns = labels - self.first_class()
+        return jnp.where((columns >= 0) & (columns < self.width), columns, -1) if self.axes else labels
 
     def is_real(self, vocab_size: int) -> jax.Array:
         """For each class here, whether it is among the first `vocab_size`."""
@@ -40,10 +38,10 @@ class Vocabulary(NamedTuple):
         several = columns.shape[-1] > 1
         if self.indexable or (several and can_gather_classes(logits)):
             picked = jnp.take_along_axis(logits, jnp.clip(columns, 0, self.width - 1), -1, mode="promise_in_bounds")
-            return jnp.where(self.holds(columns), picked, 0)
+            return jnp.where(columns >= 0, picked, 0)
 
         def select(columns: jax.Array) -> jax.Array:
-            return jnp.where(self.one_hot(columns, logits), logits[..., None, :], 0).sum(-1)
+            return jnp.where(self.one_hot(columns[..., None], logits), logits[..., None, :], 0).sum(-1)
 
         def one_by_one(columns: jax.Array) -> jax.Array:  # a CPU would hold a copy of the logits for each label
             return jnp.moveaxis(lax.map(select, jnp.moveaxis(columns, -1, 0)[..., None])[..., 0], 0, -1)
@@ -54,14 +52,14 @@ class Vocabulary(NamedTuple):
         """`array`, ``[tokens, classes]``, with `values` at each token's `columns`. Equal columns have equal values."""
         values = values.astype(array.dtype)
         if not self.indexable and columns.shape[-1] == 1:
-            return jnp.where(self.one_hot(columns, array)[..., 0, :], values, array)
+            return jnp.where(self.one_hot(columns, array), values, array)
         tokens = lax.broadcasted_iota(jnp.int32, columns.shape, 0)
-        columns = jnp.where(self.holds(columns), columns, array.shape[-1])
+        columns = jnp.where(columns >= 0, columns, array.shape[-1])
         return array.at[tokens, columns].set(values, mode="drop", unique_indices=columns.shape[-1] == 1)
 
     def one_hot(self, columns: jax.Array, like: jax.Array) -> jax.Array:
-        """Booleans ``[*tokens, k, classes]``."""
-        return lax.broadcasted_iota(jnp.int32, (*columns.shape, like.shape[-1]), columns.ndim) == columns[..., None]
+        """Booleans ``[..., classes]``, for `columns` ``[..., 1]``."""
+        return lax.broadcasted_iota(jnp.int32, (*columns.shape[:-1], like.shape[-1]), columns.ndim - 1) == columns
 
     def sum(self, tree: Tree) -> Tree:
         return mesh.psum(tree, self.axes)

@@ -1,8 +1,8 @@
-"""Checking the labels, weights and options that every head takes."""
+"""Checking the heads' arguments, and putting them as the operation takes them."""
 
 import numbers
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,16 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxloss.core import agreement, mesh
-from jaxloss.core.checks import (
-    as_array,
-    as_int,
-    as_scalar,
-    as_weights,
-    check_shape,
-    concrete,
-    is_amount,
-    nan_unless,
-    sanitize_weights,
-)
+from jaxloss.core import agreement, checks, mesh
+from jaxloss.core.checks import as_array, as_int, check_shape, concrete, nan_unless
 from jaxloss.core.groups import Groups, as_groups
-from jaxloss.core.mesh import Axes, AxisName
 from jaxloss.core.tokens import signed
-from jaxloss.core.types import PyTree
-from jaxloss.ops.head.contract import Options, TokenInputs
+from jaxloss.core.types import Axes, AxisName, PyTree
+from jaxloss.ops.head.contract import HeadProjection, HeadRequest, OperandForm, Options, TokenInputs
+from jaxloss.ops.head.op import HeadOp, kernel_obstacle
+from jaxloss.ops.op import ImplementationName, check_implementation_name
+
+Head: TypeAlias = tuple[jax.Array, HeadProjection]  # with the hidden states
 
 
 class _Rule(NamedTuple):
@@ -38,7 +31,7 @@ class _Rule(NamedTuple):
 _POSITIVE = _Rule("finite and positive", lambda x: (x > 0) & (x < jnp.inf))
 _RULES = {
     "label_smoothing": _Rule("between 0 and 1", lambda x: (x >= 0) & (x <= 1), off=0),
-    "z_loss": _Rule("finite and non-negative", is_amount, off=0),
+    "z_loss": _Rule("finite and non-negative", checks.is_amount, off=0),
     "softcap": _POSITIVE,
     "temperature": _POSITIVE._replace(off=1),
     "coefficients": _Rule("finite", lambda x: abs(x) < jnp.inf),
@@ -52,7 +45,7 @@ def as_options(prefix: str = "", **values: object) -> Options:
 def _as_option(name: str, value: object, rule: _Rule) -> jax.Array | None:
     if value is None:
         return None
-    option = cast(jax.Array, float(value)) if isinstance(value, numbers.Real) else as_scalar(name, value)
+    option = cast(jax.Array, float(value)) if isinstance(value, numbers.Real) else checks.as_scalar(name, value)
     known = option if isinstance(option, float) else concrete(option)
     if known is None:
         return option * nan_unless(jnp.asarray(rule.holds(option)), option.dtype)
@@ -66,14 +59,10 @@ class Classes(NamedTuple):
 
     size: int
     """The number of real classes, on all devices."""
-    is_padded: bool
+    vocab_size: int | None  # the same, but only if there is padding
     axes: Axes
     names_axis: bool
     ignore_index: int
-
-    @property
-    def vocab_size(self) -> int | None:
-        return self.size if self.is_padded else None
 
 
 def as_classes(width: int, vocab_size: object, vocab_axis_name: AxisName, ignore_index: object = -100) -> Classes:
@@ -84,7 +73,57 @@ def as_classes(width: int, vocab_size: object, vocab_axis_name: AxisName, ignore
     size = columns if vocab_size is None else as_int("vocab_size", vocab_size, minimum=1)
     if size > columns:
         raise ValueError(f"vocab_size is {size}, but must be at most the {columns} columns of logits or kernel.")
-    return Classes(size, size < columns, axes, bool(vocab_axis_name), as_int("ignore_index", ignore_index))
+    vocab_size = size if size < columns else None
+    return Classes(size, vocab_size, axes, bool(vocab_axis_name), as_int("ignore_index", ignore_index))
+
+
+def as_head(
+    hidden: object, kernel: object, bias: object, dtype: DTypeLike | None, transposed: bool, prefix: str = ""
+) -> Head:
+    hidden = as_array(f"{prefix}hidden", hidden, "floating-point")
+    kernel = as_array(f"{prefix}kernel", kernel, "floating-point")
+    checks.check_rank(f"{prefix}hidden", hidden, 1, "[..., width]")
+    if not isinstance(transposed, bool | np.bool_):
+        raise TypeError(f"{prefix}transposed is {transposed!r}, but must be True or False (static under jit).")
+    form, width = OperandForm(_operand_dtype(dtype, hidden.dtype, kernel.dtype), bool(transposed)), hidden.shape[-1]
+    if kernel.ndim != 2 or kernel.shape[1 - form.class_axis] != width:
+        layouts = f"[{width}, vocabulary]", f"[vocabulary, {width}]"
+        raise ValueError(
+            f"{prefix}kernel has shape {kernel.shape}, but must be {layouts[form.transposed]} to match "
+            f"{prefix}hidden. For a {layouts[not transposed]} matrix, pass {prefix}transposed={not transposed}."
+        )
+    if bias is not None:
+        bias = as_array(f"{prefix}bias", bias, "floating-point")
+        check_shape(f"{prefix}bias", bias, (kernel.shape[form.class_axis],), f"one entry per class of {prefix}kernel")
+    return hidden, HeadProjection(kernel, bias, form)
+
+
+def _operand_dtype(dtype: DTypeLike | None, hidden: np.dtype, kernel: np.dtype) -> np.dtype:
+    if dtype is None:
+        return hidden if hidden == kernel else checks.accumulation_dtype(hidden, kernel)
+    try:
+        if jnp.issubdtype(found := jax.dtypes.canonicalize_dtype(dtype), jnp.floating):
+            return found
+    except TypeError:
+        pass
+    raise TypeError(f"dtype is {dtype!r}, but must be a floating-point dtype, such as jnp.bfloat16, or None.")
+
+
+def head_op(
+    request: HeadRequest, head: HeadProjection, classes: Classes, chunk_size: object, implementation: ImplementationName
+) -> HeadOp:
+    """The operation that answers `request`. A named implementation never falls back, so it may be refused here."""
+    check_implementation_name(implementation)
+    if implementation in ("pallas", "interpret") and (obstacle := kernel_obstacle(request, head.form.dtype)):
+        raise ValueError(f"implementation is {implementation!r}, which {obstacle}. Pass None or 'xla'.")
+    request = request._replace(
+        vocab_size=classes.vocab_size,
+        names_vocab_axis=classes.names_axis,
+        chunk_size=None if chunk_size is None else as_int("chunk_size", chunk_size, minimum=1),
+        # The matmuls are traced later, when a surrounding default_matmul_precision has ended.
+        precision=jax.default_matmul_precision.value,
+    )
+    return HeadOp(implementation, request, classes.axes)
 
 
 class Targets(NamedTuple):
@@ -111,7 +150,7 @@ def as_targets(
     """The targets, refused if they are concrete and wrong where a token counts; and `temperature` if it is a scalar."""
     labels = as_array("labels", labels, "integer")
     check_shape("labels", labels, (*tokens, *several), "one class index per token")
-    weights = None if weights is None else as_weights("weights", weights, tokens)
+    weights = None if weights is None else checks.as_weights("weights", weights, tokens)
     known, known_weights = concrete(labels), np.True_ if weights is None else concrete(weights)
     counted = None
     if known is not None and known_weights is not None:
@@ -159,7 +198,7 @@ def weighed(hidden: jax.Array, targets: Targets, classes: Classes, dtype: DTypeL
     given, in_range = labels != classes.ignore_index, (labels >= 0) & (labels < classes.size)
     counted, is_valid = given.any(-1), (in_range | ~given).all(-1)
     if targets.weights is not None:
-        weights = sanitize_weights(targets.weights, dtype)
+        weights = checks.sanitize_weights(targets.weights, dtype)
         counted = jnp.where(counted, weights, jnp.zeros((), weights.dtype))
     labels = jnp.where(given, jnp.where(in_range, labels, 0), -1).astype(jnp.int32)
     scale, factors = lax.stop_gradient(counted).astype(dtype), {}
