@@ -55,8 +55,8 @@ def kernels_can_take(x: jax.Array) -> bool:
 class _RouterOp(Op):
     """An operation whose first array is ``[*tokens, experts]``. Unless it says otherwise, it gives `Statistics`."""
 
-    reference: ClassVar[Callable[..., PyTree]]
-    """Its definition: ``reference(request, *inputs, experts)``."""
+    definition: ClassVar[Callable[..., PyTree]]
+    """``definition(request, *inputs, experts)``, in jnp."""
     kernel: ClassVar[str]
     """The name of ``kernel(request, *inputs, mosaic)`` in `mosaic_gpu`, which is slow to import."""
 
@@ -89,7 +89,7 @@ class _RouterOp(Op):
 
     def in_jnp(self, *inputs: PyTree) -> PyTree:
         """The definition, in a form that JAX can differentiate."""
-        return self.reference(self.request, *inputs, axis.ExpertAxis())
+        return self.definition(self.request, *inputs, axis.ExpertAxis())
 
 
 def _with_flat_tokens(function: Callable[[_Inputs], PyTree], inputs: _Inputs) -> PyTree:
@@ -104,7 +104,7 @@ def _run_reference(op: _RouterOp, site: Site, inputs: _Inputs) -> PyTree:
     ranking: axis.ExpertAxis = axis.TwoPasses()
     if site.target.platform == "cpu":  # XLA would gather the input of its top_k
         ranking = axis.Sorted() if _is_few(site, inputs) and not site.target.auto_axes else axis.Vectorized()
-    return op.reference(op.request, *inputs, ranking if op.request.top_k else axis.ExpertAxis())
+    return op.definition(op.request, *inputs, ranking if op.request.top_k else axis.ExpertAxis())
 
 
 def _run_in_chunks(op: _RouterOp, site: Site, inputs: tuple[Routing]) -> Statistics:
@@ -154,7 +154,7 @@ _REFERENCE = Implementation("xla", _run_reference)
 class RouterStatistics(_RouterOp):
     """From `Routing` to `Statistics`."""
 
-    reference, kernel = staticmethod(reference.statistics), "statistics"
+    definition, kernel = staticmethod(reference.statistics), "statistics"
     implementations = _KERNEL, _INTERPRETED_KERNEL, _CPU_CHUNKS, _REFERENCE
 
     def pruned(self, used: Statistics) -> "RouterStatistics":
@@ -171,7 +171,7 @@ class RouterStatistics(_RouterOp):
 class _RouterTangent(_RouterOp):
     """Forward mode, which runs in jnp. Reverse mode transposes it to the gradient, and so saves only the logits."""
 
-    reference = staticmethod(reference.tangent)
+    definition = staticmethod(reference.tangent)
 
     def choose(self, site: Site, inputs: _Inputs) -> Implementation:
         return _REFERENCE  # `implementation` is kept for the gradient
@@ -184,7 +184,7 @@ class _RouterTangent(_RouterOp):
 class _RouterGradient(_RouterOp):
     """From `Routing` and the cotangent of its `Statistics` to that of the logits."""
 
-    reference, kernel = staticmethod(reference.gradient), "gradient"
+    definition, kernel = staticmethod(reference.gradient), "gradient"
     implementations = _KERNEL, _INTERPRETED_KERNEL, _REFERENCE
 
     def result_types(self, inputs: _Inputs) -> jax.Array:
@@ -202,7 +202,7 @@ class _RouterGradient(_RouterOp):
 class TopKMask(_RouterOp):
     """From logits to booleans of their shape."""
 
-    reference = staticmethod(lambda request, x, experts: experts.is_top_k(reference.as_rounded(x), request.top_k))
+    definition = staticmethod(lambda request, x, experts: experts.is_top_k(reference.as_rounded(x), request.top_k))
     implementations = (_REFERENCE,)
 
     def result_types(self, inputs: _Inputs) -> jax.ShapeDtypeStruct:
@@ -215,7 +215,7 @@ class TopKMask(_RouterOp):
 class ColumnSums(_RouterOp):
     """From ``[rows, columns]`` to ``[columns]``."""
 
-    reference, kernel = staticmethod(lambda request, rows, experts: reference.column_sums(rows)), "column_sums"
+    definition, kernel = staticmethod(lambda request, rows, experts: reference.column_sums(rows)), "column_sums"
     # On an H100, XLA's own reduction was the faster at every size.
     implementations = _KERNEL._replace(suits=only_by_name), _INTERPRETED_KERNEL, _REFERENCE
 
