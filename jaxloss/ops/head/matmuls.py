@@ -140,11 +140,12 @@ class Logits:
 
     def __init__(self, matmuls: Matmuls, chunk: TokenInputs, count: jax.Array) -> None:
         self.matmuls, self.chunk, self.count = matmuls, chunk, count
+        self.hidden = padded(chunk.hidden, (chunk.hidden.shape[0], matmuls.width))
         self.options = matmuls.projection.options.for_tokens(chunk, matmuls.sums)
 
     @functools.cached_property
     def product(self) -> jax.Array:
-        return multiply(self.chunk.hidden, self.matmuls.kernel, self.matmuls.form, self.matmuls.request.precision)
+        return multiply(self.hidden, self.matmuls.kernel, self.matmuls.form, self.matmuls.request.precision)
 
     @property
     def raw(self) -> jax.Array:

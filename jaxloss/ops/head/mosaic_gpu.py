@@ -86,10 +86,6 @@ class KernelMatmuls(Matmuls):
 class _KernelLogits(Logits):
     matmuls: KernelMatmuls
 
-    @functools.cached_property
-    def hidden(self) -> jax.Array:
-        return padded(self.chunk.hidden, (len(self.chunk.hidden), self.matmuls.width))
-
     def pick(self, columns: jax.Array) -> jax.Array:
         kernel, bias, vocabulary = self.matmuls.kernel, self.matmuls.bias, self.matmuls.vocabulary
         inside = jnp.clip(columns, 0, vocabulary.width - 1)
