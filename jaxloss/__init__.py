@@ -9,34 +9,19 @@ from jaxloss.lm import *  # noqa: F403
 from jaxloss.moe import *  # noqa: F403
 from jaxloss.step import *  # noqa: F403
 
-# The FLOPs readers are a third of the library, and a training step needs none of them, so they load on first use.
-__all__ = [  # noqa: F405
-    "FlopsBreakdown",
-    "ModelSpec",
-    "Throughput",
-    "ThroughputMeter",
-    "adjusted_mfu",
-    "batch_flops",
-    "compute_flops_per_token",
-    "compute_mfu",
-    "count_flops",
-    "flops_breakdown",
-    "peak_flops",
-]
-__all__ += core.__all__
-__all__ += lm.__all__
-__all__ += moe.__all__
-__all__ += step.__all__
-
 if TYPE_CHECKING:
     from jaxloss.mfu import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "mfu" and name not in __all__:
+        """The FLOPs readers are a quarter of the library, and a step needs none of them, so they load on first use."""
+        if name == "__all__" or not name.startswith("_"):
+            mfu = importlib.import_module("jaxloss.mfu")
+            names = [public for part in (core, lm, moe, step, mfu) for public in part.__all__]
+            globals().update({public: getattr(mfu, public) for public in mfu.__all__}, __all__=names)
+        if name not in globals():
             raise AttributeError(f"module 'jaxloss' has no attribute {name!r}")
-        mfu = importlib.import_module("jaxloss.mfu")
-        return mfu if name == "mfu" else getattr(mfu, name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import chex
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 from jaxloss.core.types import PyTree
 from jaxloss.step.value_and_grad import value_and_grad
@@ -77,23 +77,16 @@ def _cuts(step: Callable[..., Callable], rows: int) -> Iterator[tuple[str, Calla
         yield "one row per micro-batch", jax.jit(step(microbatches=rows)), order
     if devices := max((n for n in divisors if n <= jax.local_device_count()), default=0):
         # Unchecked, so that a model that was not written for shard_map runs as it is.
-        split = jax.shard_map(
-            step(axis_name="rows"),
-            mesh=Mesh(jax.local_devices()[:devices], "rows"),
-            in_specs=(PartitionSpec(), PartitionSpec("rows")),
-            out_specs=PartitionSpec(),
-            check_vma=False,
-        )
+        mesh, specs = Mesh(jax.local_devices()[:devices], "rows"), (jax.P(), jax.P("rows"))
+        split = jax.shard_map(step(axis_name="rows"), mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False)
         yield f"{devices} devices", jax.jit(split), order
 
 
 def _compare(name: str, actual: PyTree, expected: PyTree, tolerance: float) -> None:
     actual, expected = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), (actual, expected))
     sizes = [np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(expected)]
-    for (path, got), want, size in zip(
-        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), sizes, strict=True
-    ):
-        error = np.abs(got - want).max(initial=0)
+    errors = jax.tree.map(lambda got, want: np.abs(got - want).max(initial=0), actual, expected)
+    for (path, error), size in zip(jax.tree.leaves_with_path(errors), sizes, strict=True):
         # A gradient that is zero in theory, like that of a key's bias, is all rounding noise from the others.
         if not error <= tolerance * max(size, 1e-2 * max(sizes)):
             raise AssertionError(

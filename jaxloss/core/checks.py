@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument, what it was and what is wanted."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Literal, TypeVar
@@ -14,6 +15,8 @@ from jaxloss.core.types import Tree
 
 Values = TypeVar("Values", jax.Array, np.ndarray)
 Kind = Literal["boolean", "integer", "floating-point"]
+Rule = Callable[[np.ndarray], np.ndarray]
+_ALL = np.array(True)
 _DTYPES = {"boolean": jnp.bool_, "integer": jnp.integer, "floating-point": jnp.floating}
 
 
@@ -31,9 +34,8 @@ def _from_host(name: str, value: object) -> jax.Array:
     try:
         array = jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
-        raise TypeError(
-            f"{name} is a {type(value).__name__}, but must be an array of numbers: {error!s:.200}"
-        ) from None
+        kind = type(value).__name__
+        raise TypeError(f"{name} is a {kind}, but must be an array of numbers: {error!s:.200}") from None
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or value.dtype == array.dtype:
         return array
     if not np.array_equal(value, value.astype(array.dtype)):
@@ -57,10 +59,16 @@ def check_option(name: str, value: object, options: tuple[str | None, ...]) -> N
         raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, options))}.")
 
 
-def check_values(name: str, array: ArrayLike, is_valid: Callable[[np.ndarray], np.ndarray], wanted: str) -> None:
-    """Refuse an `array` that can be read now and has an invalid entry. A traced one is left to `nan_unless`."""
-    if (known := concrete(array)) is not None and (bad := known[~is_valid(known)]).size:
-        raise ValueError(f"{name} holds {bad[0]}, but must be {wanted}.")
+def check_values(name: str, array: ArrayLike, is_valid: Rule, wanted: str, counted: np.ndarray | None = _ALL) -> None:
+    """Refuse an invalid entry where `counted`, if both can be read now. A traced one is left to `nan_unless`."""
+    if counted is not None and (known := concrete(array)) is not None and (is_bad := ~is_valid(known) & counted).any():
+        raise ValueError(f"{name} holds {np.broadcast_to(known, is_bad.shape)[is_bad][0]}, but must be {wanted}.")
+
+
+def known_to_count(*masks: ArrayLike | None) -> np.ndarray | None:
+    """Where none of the given `masks` is 0, if they can all be read now."""
+    known: list = [concrete(mask) for mask in masks if mask is not None]
+    return None if any(x is None for x in known) else functools.reduce(np.logical_and, known, _ALL)
 
 
 def is_amount(x: Values) -> Values:
@@ -91,6 +99,17 @@ def as_weights(name: str, value: object, shape: tuple[int, ...]) -> jax.Array:
     if weights.dtype != bool:
         check_values(name, weights, is_amount, "finite and non-negative")
     return weights
+
+
+def as_mask(mask: object, shape: tuple[int, ...]) -> jax.Array | None:
+    """Booleans, or numbers that are 0 or 1. Traced numbers are the caller's to check."""
+    if mask is None:
+        return None
+    array = as_array("mask", mask)
+    check_shape("mask", array, shape, "one entry per token")
+    if array.dtype != bool:
+        check_values("mask", array, lambda x: (x == 0) | (x == 1), "boolean, or 1 where a token counts and otherwise 0")
+    return array
 
 
 def sanitize_weights(weights: jax.Array, dtype: DTypeLike) -> jax.Array:

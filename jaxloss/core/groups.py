@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxloss.core import pytrees
-from jaxloss.core.checks import Values, as_array, as_int, concrete
+from jaxloss.core.checks import Values, as_array, as_int, check_values, concrete, known_to_count
 
 _RUN = 1024  # a scatter adds one value at a time, so a longer run would lose digits
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Groups:
     """An id below `size` for each token, or for each entry of the tokens' leading axes."""
 
     ids: jax.Array
-    size: int
+    size: int = dataclasses.field(metadata={"static": True})
 
     def totals(self, per_token: jax.Array) -> jax.Array:
         """``[size]``: the sum of each group's entries. Ids that name no group are left out."""
@@ -49,9 +49,6 @@ class Groups:
         return sums.reshape(runs, self.size).sum(0, dtype=values.dtype)
 
 
-pytrees.register(Groups, ("ids",), ("size",))
-
-
 def as_groups(groups: object, num_groups: object, shape: tuple[int, ...], *masks: jax.Array | None) -> Groups | None:
     """The ``groups=`` of tokens of `shape`. A token may have any id where one of the `masks` is 0."""
     if groups is None and num_groups is None:
@@ -65,11 +62,7 @@ def as_groups(groups: object, num_groups: object, shape: tuple[int, ...], *masks
             f"groups has shape {found.ids.shape}, but must have shape {shape}, with an id for each token, or "
             f"{shape[:1]}, with one for each row."
         )
-    ids = concrete(found.ids)
-    if ids is not None and not found.holds(ids).all():
-        known = [concrete(mask) for mask in masks if mask is not None]
-        if all(mask is not None for mask in known):
-            counted = np.logical_and.reduce([np.ones(shape, bool), *(np.asarray(mask, bool) for mask in known)])
-            if (bad := ids[~found.holds(ids) & counted.any(tuple(range(ids.ndim, len(shape))))]).size:
-                raise ValueError(f"groups holds {bad[0]}, but must be in [0, {found.size}), as num_groups says.")
+    if (ids := concrete(found.ids)) is not None and not found.holds(ids).all():  # only then are the masks read
+        ids, counted = np.expand_dims(ids, tuple(range(ids.ndim, len(shape)))), known_to_count(np.ones(shape), *masks)
+        check_values("groups", ids, found.holds, f"in [0, {found.size}), as num_groups says", counted)
     return found

@@ -29,7 +29,8 @@ def total_weight(weights: jax.Array) -> jax.Array:
         return weights.sum()
     if isinstance(weights.size, int) and weights.size >= 2**31:
         raise ValueError(f"A piece of {weights.size} tokens is too many to count in int32: merge smaller pieces.")
-    return weights.sum(dtype=jnp.int32)
+    is_exact = isinstance(weights.size, int) and weights.size <= 2**24  # in float32, which a CPU sums faster
+    return weights.sum(dtype=jnp.float32 if is_exact else jnp.int32).astype(jnp.int32)
 
 
 class Mean(PartialLoss):

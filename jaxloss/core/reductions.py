@@ -1,7 +1,6 @@
 """Sums, maxima and minima over the whole batch."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -48,13 +47,9 @@ class Minimum(PartialLoss):
 
 
 def masked_sum(values: ArrayLike, mask: ArrayLike | None = None) -> Sum:
-    """The sum of a per-token loss or metric over the whole batch: ``Σ mask·values``.
+    """The sum of a per-token loss or metric over the whole batch: ``Σ mask·values``, taken as by `masked_mean`.
 
     Divide it by a constant for a loss with a fixed normaliser, such as Dr. GRPO's.
-
-    Args:
-      values: any shape but ``()``.
-      mask: booleans or non-negative weights of the same shape. What `values` holds where it is 0 has no effect.
 
     >>> print(masked_sum([1.0, 3.0, 5.0], [True, True, False]).merge(masked_sum([2.0], [True])).compute())
     6.0
@@ -65,11 +60,7 @@ def masked_sum(values: ArrayLike, mask: ArrayLike | None = None) -> Sum:
 def masked_max(values: ArrayLike, mask: ArrayLike | None = None) -> Maximum:
     """The largest value in the whole batch, as a float, or 0 if all are masked.
 
-    It is a metric for ``aux``: it has no gradient, and is an error as a loss.
-
-    Args:
-      values: any shape but ``()``.
-      mask: booleans or non-negative weights of the same shape. Values count wherever it is not 0.
+    It is a metric for ``aux``: it has no gradient, and is an error as a loss. Values count wherever `mask` is not 0.
 
     >>> print(masked_max([-3.0, 9.0], [True, False]).merge(masked_max([-2.0], [True])).compute())
     -2.0
@@ -96,14 +87,4 @@ def _extreme(kind: type[Term], values: jax.Array, weights: jax.Array | None) -> 
     halves = jnp.where(jnp.isnan(values) | jnp.isnan(weights), jnp.inf, halves)
     half = jnp.where(counted, halves, -jnp.inf).max(initial=-jnp.inf)
     peak = 2 * half * nan_unless(half < jnp.inf, half.dtype)
-    return kind({"weight": Tally.of(_count(counted)), "peak": Peak.of(peak)})
-
-
-def _count(counted: jax.Array) -> jax.Array:
-    """A CPU widens each boolean in memory before it sums them, which takes as long as the maximum, so add bytes."""
-    if not isinstance(length := counted.shape[-1], int) or not counted.size or any(jax.typeof(counted).sharding.spec):
-        return total_weight(counted)
-    runs = counted.reshape(*counted.shape[:-1], math.gcd(length, 16), -1)
-    return lax.platform_dependent(
-        cpu=lambda: runs.sum(-2, dtype=jnp.uint8).sum(dtype=jnp.int32), default=lambda: total_weight(counted)
-    )
+    return kind({"weight": Tally.of(total_weight(counted)), "peak": Peak.of(peak)})

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxloss.core import agreement, checks, mesh
-from jaxloss.core.checks import as_array, as_int, check_shape, concrete, nan_unless
+from jaxloss.core.checks import as_array, as_int, check_shape, check_values, concrete, known_to_count, nan_unless
 from jaxloss.core.groups import Groups, as_groups
 from jaxloss.core.tokens import signed
 from jaxloss.core.types import Axes, AxisName, PyTree
@@ -24,7 +24,7 @@ Head: TypeAlias = tuple[jax.Array, HeadProjection]  # with the hidden states
 
 class _Rule(NamedTuple):
     wanted: str
-    holds: Callable[..., jax.Array | np.ndarray | bool]
+    holds: Callable
     off: float | None = None
 
 
@@ -151,17 +151,14 @@ def as_targets(
     labels = as_array("labels", labels, "integer")
     check_shape("labels", labels, (*tokens, *several), "one class index per token")
     weights = None if weights is None else checks.as_weights("weights", weights, tokens)
-    known, known_weights = concrete(labels), np.True_ if weights is None else concrete(weights)
-    counted = None
-    if known is not None and known_weights is not None:
-        size, ignore_index = classes.size, classes.ignore_index
-        given = (known != ignore_index) & (known_weights != 0)
-        if (bad := known[given & ((known < 0) | (known >= size))]).size:
-            raise ValueError(f"labels holds {bad[0]}, but must be in [0, {size}) or equal ignore_index={ignore_index}.")
-        counted = given.any(tuple(range(len(tokens), given.ndim)))
+    size, ignored, counted = classes.size, classes.ignore_index, None
+    if (known := concrete(labels)) is not None and (given := known_to_count(known != ignored, weights)) is not None:
+        wanted = f"in [0, {size}) or equal ignore_index={ignored}"
+        check_values("labels", known, lambda x: (x >= 0) & (x < size), wanted, given)
+        counted = given.any(-1) if several else given
     temperatures, temperature = as_temperatures(temperature, tokens, counted)
     factors = None if coefficients is None else _for_tokens("coefficients", coefficients, tokens, counted)
-    masks = () if groups is None else (signed(labels) != classes.ignore_index, weights)
+    masks = () if groups is None else (signed(labels) != ignored, weights)
     grouping = as_groups(groups, num_groups, tokens, *masks)
     return Targets(labels, weights, temperatures, factors, grouping), temperature
 
@@ -185,10 +182,7 @@ def _for_tokens(name: str, value: object, tokens: tuple[int, ...], counted: np.n
             f"{name} has shape {array.shape}, but must broadcast to the tokens' shape {tokens} in only one way. Pass "
             f"{name}[:, None] for one in each row, or {name}[None] for one at each position."
         )
-    if counted is not None and (known := concrete(array)) is not None:
-        known = np.broadcast_to(known.astype(np.float64), tokens)
-        if (bad := known[counted & ~np.asarray(_RULES[name].holds(known))]).size:
-            raise ValueError(f"{name} holds {bad[0]}, but must be {_RULES[name].wanted}.")
+    check_values(name, array, _RULES[name].holds, _RULES[name].wanted, counted)
     return jnp.expand_dims(array, range(missing)) if missing else array
 
 

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_array, as_int, as_weights, check_shape, concrete
+from jaxloss.core.checks import as_array, as_int, as_weights, check_shape, known_to_count
 from jaxloss.core.means import Mean
 from jaxloss.core.partial_loss import replicated_over
 from jaxloss.core.types import AxisName
@@ -194,21 +193,7 @@ def token_log_probs(
     >>> print(token_log_probs([[1.0], [5.0]], [[2.0, 0.0]], [0, -100]).round(3))
     [-0.127  0.   ]
     """
-    return token_statistics(
-        hidden,
-        kernel,
-        labels,
-        bias=bias,
-        dtype=dtype,
-        transposed=transposed,
-        chunk_size=chunk_size,
-        ignore_index=ignore_index,
-        softcap=softcap,
-        temperature=temperature,
-        vocab_size=vocab_size,
-        vocab_axis_name=vocab_axis_name,
-        implementation=implementation,
-    ).log_probs
+    return token_statistics(**locals()).log_probs
 
 
 def linear_divergence(
@@ -276,8 +261,7 @@ def linear_divergence(
     classes = as_classes(head.classes, vocab_size, vocab_axis_name)
     op = head_op(HeadRequest("divergence", beta=float(beta)), head, classes, chunk_size, implementation)
     weights = None if mask is None else as_weights("mask", mask, tokens)
-    known = np.True_ if weights is None else concrete(weights)
-    temperatures, scalar = arguments.as_temperatures(temperature, tokens, None if known is None else known != 0)
+    temperatures, scalar = arguments.as_temperatures(temperature, tokens, known_to_count(weights))
     options = as_options(softcap=softcap, temperature=scalar)
     teacher_options = as_options("teacher_", softcap=teacher_softcap)._replace(temperature=options.temperature)
     student_side = hidden, head._replace(options=options)

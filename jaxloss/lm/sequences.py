@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxloss.core import mesh
-from jaxloss.core.checks import as_array, as_int, check_option, check_rank, check_shape, check_values, nan_unless
+from jaxloss.core.checks import as_array, as_int, as_mask, check_option, check_rank, nan_unless
 from jaxloss.core.means import Mean, as_values_and_weights, divide, total_weight, weigh
 from jaxloss.core.partial_loss import PartialLoss, replicated_over
 from jaxloss.core.tokens import signed
@@ -57,11 +57,7 @@ def shift_labels(
     """
     labels = as_array("labels", labels, "integer")
     check_rank("labels", labels, 1, "[..., length]")
-    if mask is not None:
-        mask = as_array("mask", mask)
-        check_shape("mask", mask, labels.shape, "one entry per token")
-        if mask.dtype != bool:
-            check_values("mask", mask, lambda x: (x == 0) | (x == 1), "boolean, or 1 for a target and otherwise 0")
+    mask = as_mask(mask, labels.shape)
     segments = as_segments(segment_ids, padding_id, labels.shape)
     if segments is not None:
         segments.check_reading_order()

@@ -42,27 +42,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxloss", description="Training FLOPs per token of a model, and its MFU.")
-    parser.add_argument(
-        "config", help="a Hugging Face config.json or its folder, MaxText YAML, or your own JSON or YAML"
-    )
+    parser.add_argument("config", help="a Hugging Face config.json or folder, MaxText YAML, or your own JSON or YAML")
     parser.add_argument("--seq-len", type=int, required=True, help="tokens in a row")
-    parser.add_argument(
-        "--document-lengths",
-        type=int,
-        nargs="+",
-        metavar="N",
-        help="rows are packed with documents like these; the count is then per token that is not padding",
-    )
+    packing = "rows are packed with documents like these; the count is then per token that is not padding"
+    parser.add_argument("--document-lengths", type=int, nargs="+", metavar="N", help=packing)
     parser.add_argument("--frozen", action="store_true", help="the weights get no gradient, as under LoRA")
     parser.add_argument("--no-backward", dest="backward", action="store_false", help="count a forward pass alone")
-    parser.add_argument(
-        "--set",
-        type=_stated_field,
-        action="append",
-        default=[],
-        metavar="FIELD=VALUE",
-        help="state a field of the config, such as gated_mlp=true",
-    )
+    stating = "state a field of the config, such as gated_mlp=true"
+    parser.add_argument("--set", type=_stated_field, action="append", default=[], metavar="FIELD=VALUE", help=stating)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     mfu = parser.add_argument_group("MFU")
     mfu.add_argument(

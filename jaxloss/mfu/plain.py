@@ -5,11 +5,12 @@ from jaxloss.mfu.scalars import Sizes
 
 _MAX_LAYERS = 2**20
 _LATENT_HEADS = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+_SHARED_EXPERT = ("shared_expert_dim", "shared_expert_gate")
 # The sizes that mean nothing without another.
 _NEEDED_BY = {
     "window": ("num_local_layers", "chunked"),
     "kv_lora_rank": ("q_lora_rank", *_LATENT_HEADS),
-    "num_experts": ("num_experts_per_tok", "num_moe_layers", "expert_dim", "shared_expert_dim", "shared_expert_gate"),
+    "num_experts": ("num_experts_per_tok", "num_moe_layers", "expert_dim", *_SHARED_EXPERT),
 }
 
 
@@ -54,15 +55,9 @@ class PlainSizes(Sizes):
         mixers = [self._attention(width, self.window)] * local + [self._attention(width, None)] * (depth - local)
         rest: list[Sublayer] = [MLP(dim=mlp_dim, gated=bool(gated))] * depth
         if self.num_experts:
-            (active,) = self._given(f"num_experts={self.num_experts}", "num_experts_per_tok")
-            experts = Experts(
-                num_experts=self.num_experts,
-                num_experts_per_tok=active,
-                expert_dim=self.expert_dim or mlp_dim,
-                gated=bool(gated),
-                shared_expert_dim=self.shared_expert_dim,
-                shared_expert_gate=self.shared_expert_gate,
-            )
+            self._given(f"num_experts={self.num_experts}", "num_experts_per_tok")
+            sizes = {name: getattr(self, name) for name in ("num_experts", "num_experts_per_tok", *_SHARED_EXPERT)}
+            experts = Experts.of(sizes | {"expert_dim": self.expert_dim or mlp_dim, "gated": gated})
             sparse = self._count("num_moe_layers", depth)
             rest[depth - sparse :] = [experts] * sparse
         return tuple(zip(mixers, rest, strict=True))

@@ -1,7 +1,7 @@
 """Checking the arguments that describe a router's decisions."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import jax
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxloss.core.checks import Kind, as_array, as_int, check_rank, check_shape, check_values, concrete, is_amount
+from jaxloss.core import checks
+from jaxloss.core.checks import as_array, as_int, as_mask, check_rank, check_shape, check_values
 from jaxloss.core.types import Axes
 from jaxloss.ops.op import ImplementationName, check_implementation_name
 from jaxloss.ops.router.op import MOST_EXPERTS, kernels_can_take
@@ -107,17 +108,6 @@ def _as_layer_axis(layer_axis: object, name: str, logits: jax.Array) -> int | No
     return axis % logits.ndim
 
 
-def as_mask(mask: object, shape: tuple[int, ...]) -> jax.Array | None:
-    """Booleans, or numbers that are 0 or 1. Traced numbers are checked by the losses."""
-    if mask is None:
-        return None
-    array = as_array("mask", mask)
-    check_shape("mask", array, shape, "one entry per token")
-    if array.dtype != bool:
-        check_values("mask", array, lambda x: (x == 0) | (x == 1), "boolean, or 1 for real tokens and 0 for padding")
-    return array
-
-
 def real_tokens(
     mask: jax.Array | None, segments: Segments | None, axes: Axes
 ) -> tuple[jax.Array | None, jax.Array | bool]:
@@ -134,9 +124,9 @@ def real_tokens(
 
 def check_scores(router: Router) -> None:
     """For ``score="identity"``. Traced scores are checked by the loss."""
-    rule = "score='identity' takes scores that are not negative. For logits, name the function that makes the scores"
+    wanted = "non-negative under score='identity'. For logits, name the function that makes the scores"
     for stack in router.logits:
-        _check_real_tokens("router_logits", stack, router, lambda x: (x < 0) & (x != -np.inf), rule)
+        _check_real_tokens("router_logits", stack, router, lambda x: ~(x < 0) | (x == -np.inf), wanted)
 
 
 def as_choices(indices: object, router: Router, top_k: int) -> Stacks:
@@ -144,26 +134,20 @@ def as_choices(indices: object, router: Router, top_k: int) -> Stacks:
     layers, wanted = _as_layers("expert_indices", indices, router.layer_axis, "integer"), len(router.logits)
     if len(layers) != wanted:
         raise ValueError(f"expert_indices holds {len(layers)} layer(s), but must be a list of {wanted}, one each.")
-    rule = f"an unmasked token's experts must be from 0 to {router.experts - 1}"
+    rule = f"from 0 to {router.experts - 1} for an unmasked token"
     for name, stack in layers.items():
         check_shape(name, stack, (*router.logits[0].shape[:-1], top_k), "top_k experts per token of router_logits")
-        _check_real_tokens(name, stack, router, lambda x: (x < 0) | (x >= router.experts), rule)
+        _check_real_tokens(name, stack, router, lambda x: (x >= 0) & (x < router.experts), rule)
     return tuple(layers.values())
 
 
-def _check_real_tokens(
-    name: str, stack: jax.Array, router: Router, is_bad: Callable[[np.ndarray], np.ndarray], rule: str
-) -> None:
-    """Refuse a real token's entry that breaks a `rule`, as far as that can be read now."""
-    if (known := concrete(stack)) is None:
-        return
-    mask = True if router.mask is None else concrete(router.mask)
-    ids, padding = (1, 0) if router.segments is None else (concrete(router.segments.given), router.segments.padding_id)
-    if mask is None or ids is None:
-        return
-    known = known[None] if router.layer_axis is None else np.moveaxis(known, router.layer_axis, 0)
-    if (bad := known[is_bad(known) & np.expand_dims(np.logical_and(mask, ids != padding), -1)]).size:
-        raise ValueError(f"{name} holds {bad[0]}, but {rule}.")
+def _check_real_tokens(name: str, stack: jax.Array, router: Router, is_valid: checks.Rule, wanted: str) -> None:
+    """Refuse a real token's invalid entry, as far as that can be read now."""
+    segments = router.segments
+    ids, padding = (1, 0) if segments is None else (checks.concrete(segments.given), segments.padding_id)
+    if ids is not None and (real := checks.known_to_count(router.mask, ids != padding)) is not None:
+        axes = (-1,) if router.layer_axis is None else (router.layer_axis, -1)
+        check_values(name, stack, is_valid, wanted, np.expand_dims(np.broadcast_to(real, router.token_shape), axes))
 
 
 def as_load(load: object, router: Router) -> jax.Array:
@@ -173,11 +157,11 @@ def as_load(load: object, router: Router) -> jax.Array:
     counts = as_array("load", load, "integer", "floating-point")
     if (router.layers, *counts.shape) != (1, router.experts):
         check_shape("load", counts, (router.layers, router.experts), "a count for each layer and expert of this call")
-    check_values("load", counts, is_amount, "finite and non-negative")
+    check_values("load", counts, checks.is_amount, "finite and non-negative")
     return counts
 
 
-def _as_layers(name: str, value: object, layer_axis: object, kind: Kind) -> dict[str, jax.Array]:
+def _as_layers(name: str, value: object, layer_axis: object, kind: checks.Kind) -> dict[str, jax.Array]:
     if isinstance(value, Mapping):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be one layer's array or a list of layers.")
     if not isinstance(value, list | tuple):

@@ -81,20 +81,14 @@ def cal_aux_loss(
         raise ValueError(f"clip_min is {clip_min}, but must not be negative.")
     clip_min = float(clip_min) if isinstance(clip_min, numbers.Real) else as_scalar("clip_min", clip_min)
     arrays = gate_prob, dispatch_mask, tokens_mask, dispatch_tokens_mask, clip_min
-    return _cal_aux_loss(*arrays, num_experts, moe_k if use_group else 1, implementation)
+    return _cal_aux_loss(arrays, num_experts, moe_k if use_group else 1, implementation)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _cal_aux_loss(
-    gate_prob: jax.Array,
-    dispatch_mask: jax.Array,
-    tokens_mask: jax.Array | None,
-    dispatch_tokens_mask: jax.Array | None,
-    clip_min: jax.Array,
-    num_experts: int,
-    divisor: int,
-    implementation: ImplementationName,
+    arrays: tuple, num_experts: int, divisor: int, implementation: ImplementationName
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    gate_prob, dispatch_mask, tokens_mask, dispatch_tokens_mask, clip_min = arrays
     probabilities = column_sums(gate_prob, implementation)
     assignments = column_sums(dispatch_mask, implementation) if dispatch_mask.ndim == 2 else dispatch_mask
     dtype = probabilities.dtype

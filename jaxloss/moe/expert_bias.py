@@ -9,15 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxloss.core.checks import (
-    accumulation_dtype,
-    as_array,
-    as_scalar,
-    check_shape,
-    check_values,
-    is_amount,
-    nan_unless,
-)
+from jaxloss.core import checks
 
 
 def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: ArrayLike) -> jax.Array:
@@ -35,19 +27,19 @@ def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: Array
     >>> print(update_expert_bias(jnp.zeros(3), [5, 3, 1], rate=0.5))
     [-0.5  0.   0.5]
     """
-    bias = as_array("bias", bias, "floating-point")
+    bias = checks.as_array("bias", bias, "floating-point")
     if bias.ndim == 0 or bias.shape[-1] == 0:
         raise ValueError(f"bias has shape {bias.shape}, but must have shape [experts] or [layers, experts].")
     # Counts that were read outside jit are int64, and may not fit JAX's integers.
     on_host = isinstance(expert_counts, np.ndarray) and expert_counts.dtype == np.int64
     counts = cast(jax.Array, expert_counts)
     if not on_host:
-        counts = as_array("expert_counts", expert_counts, "integer", "floating-point")
+        counts = checks.as_array("expert_counts", expert_counts, "integer", "floating-point")
     if counts.shape != (1, *bias.shape):
-        check_shape("expert_counts", counts, bias.shape, "one count per entry of bias")
-    rate = float(rate) if isinstance(rate, numbers.Real) else as_scalar("rate", rate)
+        checks.check_shape("expert_counts", counts, bias.shape, "one count per entry of bias")
+    rate = float(rate) if isinstance(rate, numbers.Real) else checks.as_scalar("rate", rate)
     for name, value in (("expert_counts", counts), ("rate", rate)):
-        check_values(name, value, is_amount, "finite and non-negative")
+        checks.check_values(name, value, checks.is_amount, "finite and non-negative")
     if on_host and counts.max(initial=0) > np.iinfo(np.int32).max:
         exact = counts.astype(object)
         return _step(bias, np.sign(exact.sum(-1, keepdims=True) - exact * bias.shape[-1]).astype(np.int8), rate)
@@ -61,8 +53,8 @@ def _update_expert_bias(bias: jax.Array, counts: jax.Array, rate: jax.Array) -> 
     floats = jnp.where(floats < 0, jnp.inf, floats)
     is_float = jnp.issubdtype(counts.dtype, jnp.floating)
     direction = _of_floats(floats) if is_float else _of_integers(counts, floats)
-    valid = jnp.isfinite(floats.sum(-1, keepdims=True)) & is_amount(rate)
-    return _step(bias, direction * nan_unless(valid, floats.dtype), rate)
+    valid = jnp.isfinite(floats.sum(-1, keepdims=True)) & checks.is_amount(rate)
+    return _step(bias, direction * checks.nan_unless(valid, floats.dtype), rate)
 
 
 def _of_floats(counts: jax.Array) -> jax.Array:
@@ -82,5 +74,5 @@ def _of_integers(counts: jax.Array, floats: jax.Array) -> jax.Array:
 
 
 def _step(bias: jax.Array, direction: ArrayLike, rate: ArrayLike) -> jax.Array:
-    dtype = accumulation_dtype(bias.dtype)
+    dtype = checks.accumulation_dtype(bias.dtype)
     return bias.astype(dtype) + jnp.asarray(rate, dtype) * jnp.asarray(direction, dtype).reshape(bias.shape)

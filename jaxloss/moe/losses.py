@@ -135,19 +135,12 @@ def router_losses(
 
 
 def _balance_and_z(
-    router: Router,
-    request: Request,
-    expert_indices: Layers | None,
-    scope: Scope,
-    load: ArrayLike | None,
-    sequence_axis_name: AxisName,
+    router: Router, request: Request, expert_indices: object, scope: Scope, load: object, sequence_axis_name: AxisName
 ) -> tuple[Balance, RouterZ]:
     check_option("score", request.score, get_args(Score))
     check_option("scope", scope, get_args(Scope))
     if load is not None and scope != "batch":
-        raise ValueError(
-            f"load is given, but scope={scope!r} takes the load from each {scope}. Leave out one of the two."
-        )
+        raise ValueError(f"load is given, but scope={scope!r} takes the load from each {scope}. Leave out one of them.")
     if scope == "sequence" and router.segments is not None and router.implementation not in (None, "xla"):
         raise ValueError(
             f"implementation is {router.implementation!r}, but no kernel takes scope='sequence' with segment_ids. Pass "

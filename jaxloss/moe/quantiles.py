@@ -12,10 +12,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxloss.core.checks import accumulation_dtype, as_array, as_int, check_rank, check_shape, check_values, nan_unless
-from jaxloss.core.means import total_weight
+from jaxloss.core import checks, means
+from jaxloss.core.checks import as_array, as_int, as_mask, check_rank, check_shape, check_values, nan_unless
 from jaxloss.core.tally import Peak, Tally
-from jaxloss.moe.arguments import as_mask, real_tokens
+from jaxloss.moe.arguments import real_tokens
 from jaxloss.moe.terms import LoadTerm, Tallies
 from jaxloss.ops.partition import on_shards, token_dims
 from jaxloss.ops.router.op import top_k_mask
@@ -96,7 +96,7 @@ def quantile_bias(
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _quantile_bias(scores: jax.Array, bias: jax.Array, mask: jax.Array | None, top_k: int, bins: int) -> QuantileBias:
     scores, bias = (as_rounded(lax.stop_gradient(x)) for x in (scores, bias))
-    dtype, tokens = accumulation_dtype(scores.dtype, bias.dtype), token_dims(scores.ndim - 1)
+    dtype, tokens = checks.accumulation_dtype(scores.dtype, bias.dtype), token_dims(scores.ndim - 1)
     real, valid = real_tokens(mask, None, ())
     real = jnp.ones_like(scores, bool, scores.shape[:-1]) if real is None else real
     (histogram,) = on_shards(
@@ -105,7 +105,7 @@ def _quantile_bias(scores: jax.Array, bias: jax.Array, mask: jax.Array | None, t
         in_dims=[(*tokens, None), (None,), tokens],
         out_dims=[(None, None)],
     )
-    count = total_weight(real)
+    count = means.total_weight(real)
     valid &= (histogram.sum(-1, dtype=count.dtype) == count).all() & jnp.isfinite(bias).all()
     totals = {"pieces": jnp.int32(1), "count": count, "assignments": count * top_k, "histogram": histogram}
     bounds = Peak.of(jnp.stack([bias, -bias]) * nan_unless(valid, dtype))

@@ -309,9 +309,8 @@ def _outside(first: jax.Array, last: jax.Array, is_whole: jax.Array, goes_on: ja
       goes_on: whether the last run continues in the next block.
     """
     # Looking ahead is looking back along the reversed row, so one loop does both.
-    parts = jnp.stack(
-        [_delay(jnp.where(goes_on, last, 0), 1), jnp.where(goes_on[..., ::-1], _delay(first[..., ::-1], 1), 0)]
-    )
+    ahead = jnp.where(goes_on[..., ::-1], _delay(first[..., ::-1], 1), 0)
+    parts = jnp.stack([_delay(jnp.where(goes_on, last, 0), 1), ahead])
     reaches = jnp.stack([_delay(goes_on & is_whole, 1), goes_on[..., ::-1] & _delay(is_whole[..., ::-1], 1)])
 
     def double_reach(step: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

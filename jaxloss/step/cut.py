@@ -36,9 +36,7 @@ class Cut:
         """How many rows the leaves of a micro-batch have."""
         if microbatches > 1:
             _check_rows(batch, microbatches)
-            self.arrays = [
-                jnp.reshape(x, (x.shape[0] // microbatches, microbatches, *x.shape[1:])) for x in self._leaves
-            ]
+            self.arrays = [jnp.reshape(x, (*self.sizes, microbatches, *x.shape[1:])) for x in self._leaves]
 
     def rows(self, index: Index) -> Rows:
         """The arrays of one micro-batch."""
@@ -47,9 +45,7 @@ class Cut:
         return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), self.arrays)
 
     def as_batch(self, rows: Rows) -> PyTree:
-        return jax.tree.unflatten(
-            self._structure, [leaf if x is None else x for x, leaf in zip(rows, self._leaves, strict=True)]
-        )
+        return jax.tree.unflatten(self._structure, filled(rows, self._leaves))
 
     def sweep(
         self, body: Callable[[Carry, Index], tuple[Carry, PyTree]], carry: Carry, start: int = 0
@@ -64,14 +60,17 @@ class Cut:
         """Refuse an `array` that cannot be put back in the batch's order."""
         if (shape := jnp.shape(array))[:1] not in [(size,) for size in self.sizes]:
             rows = " or ".join(map(str, self.sizes)) or "absent"
-            raise ValueError(
-                f"{name} has shape {shape}, but its axis 0 must run over the micro-batch's {rows} rows{remedy}"
-            )
+            raise ValueError(f"{name} has shape {shape}, but axis 0 must be the micro-batch's {rows} rows{remedy}")
 
     def check_marked(self, aux: PyTree) -> None:
         for path, node in jax.tree.leaves_with_path(aux, is_leaf=_is_marked):
             for inner, leaf in jax.tree.leaves_with_path(node.values) if _is_marked(node) else ():
                 self.check_result(f"aux{jax.tree_util.keystr((*path, *inner))}", leaf, ", as per_row says.")
+
+
+def filled(leaves: list[PyTree], others: list[PyTree]) -> list[PyTree]:
+    """`leaves`, with `others` in the place of each ``None``."""
+    return [other if x is None else x for x, other in zip(leaves, others, strict=True)]
 
 
 def stack_of_one(tree: PyTree) -> PyTree:
@@ -117,9 +116,7 @@ def per_row(x: PyTree) -> PerRow:
 
 def in_row_order(aux: PyTree) -> PyTree:
     """`aux`, with each marked stack of micro-batches as one array of rows."""
-    return jax.tree.map(
-        lambda node: jax.tree.map(interleave, node.values) if _is_marked(node) else node, aux, is_leaf=_is_marked
-    )
+    return jax.tree.map(lambda x: jax.tree.map(interleave, x.values) if _is_marked(x) else x, aux, is_leaf=_is_marked)
 
 
 def _is_marked(node: object) -> bool:

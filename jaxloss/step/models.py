@@ -83,10 +83,9 @@ class _Tree:
 
     def __init__(self, tree: PyTree, wrt: object) -> None:
         self.tree, self.graph = tree, None
+        kinds = ("Pytree", "RngKey") if wrt is False else ("Pytree",)
         self.structure: PyTree
-        self.leaves, self.structure = jax.tree.flatten(
-            tree, lambda x: _is_nnx(x) or (wrt is False and _is_nnx(x, "RngKey"))
-        )
+        self.leaves, self.structure = jax.tree.flatten(tree, lambda x: any(_is_nnx(x, kind) for kind in kinds))
         if objects := {i: leaf for i, leaf in enumerate(self.leaves) if _is_nnx(leaf)}:
             from jaxloss.step.nnx_graph import Graph
 

@@ -16,6 +16,8 @@ from jaxloss.step.placement import Placement
 from jaxloss.step.probe import Outcome, Piece, Probe
 from jaxloss.step.terms import Terms
 
+Split = Callable[[PyTree], tuple[Terms, PyTree]]  # takes what a call returns apart into the loss's terms and the rest
+
 
 class Passes:
     """Calls of ``fn(params, microbatch, *args, **kwargs)``. Two passes over a micro-batch draw the same keys.
@@ -23,17 +25,10 @@ class Passes:
     Args:
       model: the parameters, and ``(args, kwargs)``.
       placement: devices get different keys along the axes that split the batch.
-      split: takes what `fn` returns apart into the loss's terms and the rest.
     """
 
     def __init__(
-        self,
-        fn: Callable[..., PyTree],
-        model: Model,
-        cut: Cut,
-        placement: Placement,
-        rng: jax.Array | None,
-        split: Callable[[PyTree], tuple[Terms, PyTree]],
+        self, fn: Callable, model: Model, cut: Cut, placement: Placement, rng: jax.Array | None, split: Split
     ) -> None:
         if rng is not None and not hasattr(rng, "dtype"):
             raise TypeError(f"rng is {rng!r}, but must be a key, such as jax.random.key(0).")
@@ -92,12 +87,8 @@ class Passes:
         if not mesh.manual_axes():
             return aux, state
         settled = mesh.settle(lambda state: self.evaluate(self.model.params, state, FIRST).state, self.model.state)
-        return jax.tree.map(
-            lambda x, like: x if is_term(x) else mesh.one_copy(x, like),
-            (aux, state),
-            (self.probe.types.aux, settled),
-            is_leaf=is_term,
-        )
+        found, types = (aux, state), (self.probe.types.aux, settled)
+        return jax.tree.map(lambda x, like: x if is_term(x) else mesh.one_copy(x, like), found, types, is_leaf=is_term)
 
     @property
     def replays(self) -> bool:

@@ -12,7 +12,7 @@ from jaxloss.core import jaxprs, mesh
 from jaxloss.core.checks import accumulation_dtype, is_inexact
 from jaxloss.core.reductions import masked_sum
 from jaxloss.core.types import PyTree
-from jaxloss.step.cut import FIRST, Cut, Index, interleave, stack_of_one
+from jaxloss.step.cut import FIRST, Cut, Index, filled, interleave, stack_of_one
 from jaxloss.step.devices import Reduction
 from jaxloss.step.gradients import Accumulator
 from jaxloss.step.passes import Passes
@@ -133,7 +133,7 @@ class Replay:
         params = jax.tree.leaves(trained.params)
 
         def results(varied: Reads, fixed: Reads, index: Index) -> tuple[Leaves, Leaves]:
-            outputs, state = self.call(Reads(*map(_filled, map(_only, varied, moving), fixed)), index)
+            outputs, state = self.call(Reads(*map(filled, map(_only, varied, moving), fixed)), index)
             return _only(outputs, given), state
 
         def add_gradient(carry: tuple, index: Index) -> tuple[tuple, Leaves]:
@@ -166,7 +166,3 @@ class Replay:
 
 def _only(leaves: Leaves, like: Leaves) -> Leaves:
     return [None if other is None else x for x, other in zip(leaves, like, strict=True)]
-
-
-def _filled(leaves: Leaves, others: Leaves) -> Leaves:
-    return [other if x is None else x for x, other in zip(leaves, others, strict=True)]

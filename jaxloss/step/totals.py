@@ -18,9 +18,7 @@ class Totals:
 
     def __init__(self, terms: Terms, reduction: Reduction) -> None:
         self.reduction = reduction
-        self.terms = {
-            name: term.all_reduce(mesh.among(mesh.varying_axes(term), reduction.axes)) for name, term in terms.items()
-        }
+        self.terms = {name: t.all_reduce(mesh.among(mesh.varying_axes(t), reduction.axes)) for name, t in terms.items()}
 
     def normaliser(self, count_piece: Callable[[], Terms]) -> tuple[Terms, dict[str, jax.Array]]:
         """The counts to divide by, and the fraction of each regularizer that falls to this piece."""
@@ -44,9 +42,7 @@ class Totals:
             for side in (self.terms, terms)
         )
         if found != wanted:
-            raise ValueError(
-                f"totals holds {found}, but must be loss_fn's terms, {wanted}, merged over the whole batch."
-            )
+            raise ValueError(f"totals holds {found}, but must be loss_fn's terms, {wanted}, of the whole batch.")
 
     def cover(self, piece: Terms, reads_batch: set[str]) -> jax.Array:
         """Whether these can be the totals of a batch that includes `piece`. Where that is known now, it is an error."""

@@ -8,33 +8,11 @@
 1028736
 """
 
-from jaxloss.mfu.layers.attention import Attention, CompressedAttention, Indexer, LatentAttention
-from jaxloss.mfu.layers.feed_forward import MLP, Experts, Projection
-from jaxloss.mfu.layers.recurrent import GatedDeltaNet, KimiDeltaAttention, LightningAttention, Mamba, Mamba2, ShortConv
-from jaxloss.mfu.layers.residual import AltUp, AttentionResidual, Engram, HyperConnection, HyperHead, PerLayerEmbedding
+from jaxloss.mfu.layers.attention import *  # noqa: F403
+from jaxloss.mfu.layers.feed_forward import *  # noqa: F403
+from jaxloss.mfu.layers.recurrent import *  # noqa: F403
+from jaxloss.mfu.layers.residual import *  # noqa: F403
 from jaxloss.mfu.layers.sublayer import Layer, Sublayer
 
-__all__ = [
-    "MLP",
-    "AltUp",
-    "Attention",
-    "AttentionResidual",
-    "CompressedAttention",
-    "Engram",
-    "Experts",
-    "GatedDeltaNet",
-    "HyperConnection",
-    "HyperHead",
-    "Indexer",
-    "KimiDeltaAttention",
-    "LatentAttention",
-    "Layer",
-    "LightningAttention",
-    "Mamba",
-    "Mamba2",
-    "PerLayerEmbedding",
-    "Projection",
-    "ShortConv",
-    "Sublayer",
-]
 KINDS = {kind.__name__: kind for kind in Sublayer.__subclasses__()}
+__all__ = ["Layer", "Sublayer", *KINDS]

@@ -202,9 +202,8 @@ def _multiply(
                 epilogue(ProductTile(values, row, column_tile, stage))
 
             specs = [blocks(a, ROWS, row_tile, first), blocks(b, COLUMNS, column_tile, first)]
-            pipeline(grid=(last - first,), in_specs=specs, compute_context=around)(
-                a.array, b.array, allocations=buffers
-            )
+            multiply = pipeline(grid=(last - first,), in_specs=specs, compute_context=around)
+            multiply(a.array, b.array, allocations=buffers)
 
         plgpu.wait_smem_to_gmem(0)
 
