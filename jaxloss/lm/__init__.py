@@ -1,6 +1,6 @@
 """Losses and statistics of a language model's output, from logits or fused with the head."""
 
-from jaxloss.lm.cross_entropy import cross_entropy
+from jaxloss.lm.cross_entropy import CrossEntropy, cross_entropy
 from jaxloss.lm.linear import (
     TokenStatistics,
     linear_cross_entropy,
@@ -9,7 +9,6 @@ from jaxloss.lm.linear import (
     token_statistics,
 )
 from jaxloss.lm.sequences import sequence_mean, sequence_sums, shift_labels
-from jaxloss.lm.terms import CrossEntropy
 
 __all__ = [
     "CrossEntropy",

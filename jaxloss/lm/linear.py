@@ -16,7 +16,7 @@ from jaxloss.core.partial_loss import replicated_over
 from jaxloss.core.types import AxisName
 from jaxloss.lm import arguments
 from jaxloss.lm.arguments import Classes, Head, Targets, as_classes, as_head, as_options, as_targets, head_op, weighed
-from jaxloss.lm.terms import cross_entropy_term, mean_totals, typed_by_metrics
+from jaxloss.lm.cross_entropy import cross_entropy_term, mean_totals, typed_by_metrics
 from jaxloss.ops.head.contract import HeadInputs, HeadProjection, HeadRequest
 from jaxloss.ops.head.op import HeadOp
 from jaxloss.ops.op import ImplementationName
