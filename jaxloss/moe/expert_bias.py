@@ -49,12 +49,12 @@ def update_expert_bias(bias: ArrayLike, expert_counts: ArrayLike, *, rate: Array
 @jax.jit
 def _update_expert_bias(bias: jax.Array, counts: jax.Array, rate: jax.Array) -> jax.Array:
     """The direction is the sign of ``total − experts · count``, because a mean would be rounded."""
+    counts = jnp.asarray(counts)  # which is still NumPy's under disable_jit
     floats = lax.stop_gradient(counts).astype(f"float{max(8 * counts.dtype.itemsize, 32)}")
     floats = jnp.where(floats < 0, jnp.inf, floats)
     is_float = jnp.issubdtype(counts.dtype, jnp.floating)
     direction = _of_floats(floats) if is_float else _of_integers(counts, floats)
-    valid = jnp.isfinite(floats.sum(-1, keepdims=True)) & checks.is_amount(rate)
-    return _step(bias, direction * checks.nan_unless(valid, floats.dtype), rate)
+    return _step(bias, direction, rate, jnp.isfinite(floats.sum(-1, keepdims=True)))
 
 
 def _of_floats(counts: jax.Array) -> jax.Array:
@@ -73,6 +73,7 @@ def _of_integers(counts: jax.Array, floats: jax.Array) -> jax.Array:
     return jnp.sign(jnp.where(jnp.abs(rough) < jnp.iinfo(counts.dtype).max / 2, exact, rough))
 
 
-def _step(bias: jax.Array, direction: ArrayLike, rate: ArrayLike) -> jax.Array:
+def _step(bias: jax.Array, direction: ArrayLike, rate: ArrayLike, valid: jax.Array | bool = True) -> jax.Array:
     dtype = checks.accumulation_dtype(bias.dtype)
-    return bias.astype(dtype) + jnp.asarray(rate, dtype) * jnp.asarray(direction, dtype).reshape(bias.shape)
+    direction = jnp.asarray(direction, dtype) * checks.nan_unless(valid & checks.is_amount(jnp.asarray(rate)), dtype)
+    return bias.astype(dtype) + jnp.asarray(rate, dtype) * direction.reshape(bias.shape)

@@ -68,6 +68,19 @@ def test_repeated_updates_balance_a_skewed_router():
     assert overload[0] > 2 and overload[-1] < 1.1
 
 
+@pytest.mark.filterwarnings("error")
+def test_counts_from_the_host_need_no_jit():
+    with jax.disable_jit():
+        np.testing.assert_array_equal(update_expert_bias(np.zeros(3), np.int64([1, 2, 3]), rate=1), [1, 0, -1])
+
+
+@pytest.mark.parametrize("base", [0, 2**45])
+def test_a_traced_rate_is_checked_beside_counts_from_the_host(base):
+    update = jax.jit(lambda rate: update_expert_bias(np.zeros(3), base + np.arange(3), rate=rate))
+    np.testing.assert_array_equal(update(0.5), [0.5, 0, -0.5])
+    assert np.isnan(update(-0.5)).all() and np.isnan(update(np.inf)).all()
+
+
 def test_bad_traced_values_give_nan():
     update = jax.jit(update_expert_bias)
     for counts, rate in ([-1, 5], 0.1), ([1, 5], -0.1), ([1, 5], np.inf), ([1, np.inf], 0.1):
