@@ -50,13 +50,12 @@ def linear_cross_entropy(
     """``cross_entropy(hidden @ kernel + bias, labels, ...)``, holding only one chunk of the logits at a time.
 
     Ignored tokens are skipped. Gradients are formed in the same pass, and only for the inputs that are differentiated:
-    value and gradient take three matmuls, two with a frozen head, and the value alone one. The options that are not
+    value and gradient take three matmuls, two with a frozen head, and the value alone one. The arguments that are not
     described here are those of `cross_entropy`.
 
     Args:
       hidden: ``[..., H]``.
       kernel: ``[H, V]``, as in Flax.
-      labels: integers ``[...]``.
       bias: ``[V]``.
       dtype: the dtype in which the matmuls read `hidden` and `kernel`, as in Flax. By default it is theirs, or
         float32 if they differ. Pass bfloat16 for a float32 kernel in mixed precision: its gradient stays in float32.
@@ -129,8 +128,6 @@ def token_statistics(
     `linear_cross_entropy`.
 
     Args:
-      hidden: ``[..., H]``.
-      kernel: ``[H, V]``.
       labels: integers ``[...]``, or ``[..., k]`` for several classes per token, such as a teacher's top k. Each may be
         `ignore_index`, and a token is ignored if all of its labels are.
       entropy: whether to compute the entropy.
@@ -221,23 +218,18 @@ def linear_divergence(
 
     Masked tokens are skipped, and the teacher gets no gradient. An infinite divergence, which needs a class that only
     one of the two lacks, gives NaN. The arguments that are not described here are those of `linear_cross_entropy`.
+    `hidden`, `kernel`, `bias` and `softcap` are the student's, and each has a ``teacher_`` counterpart.
 
     Args:
-      hidden: the student's hidden states, ``[..., H]``.
-      kernel: its head, ``[H, V]``.
       teacher_hidden: ``[..., T]``. The two widths may differ.
       teacher_kernel: ``[T, V]``.
       mask: booleans or non-negative weights ``[...]``.
       beta: 0 gives KL(p‖q), and 1 gives KL(q‖p). Between them it is ``β·KL(p‖m) + (1 − β)·KL(q‖m)``, where
         ``m = β·p + (1 − β)·q`` (Agarwal et al., 2023, arXiv:2306.13649).
       temperature: divides the logits of both. The loss is not multiplied by its square.
-      bias: the student's, ``[V]``.
-      teacher_bias: the teacher's.
       dtype: the dtype in which the matmuls of both read their operands.
       transposed: whether the two matrices have the classes first, as tied embeddings do.
       teacher_transposed: the same for the teacher's alone, if it differs.
-      softcap: the student's.
-      teacher_softcap: the teacher's.
       implementation: ``None`` or ``"xla"``: a divergence has no kernel.
 
     >>> loss = linear_divergence([[1.0]], [[0.0, 0.0]], [[1.0]], [[2.0, 0.0]])

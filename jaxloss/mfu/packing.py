@@ -28,15 +28,11 @@ def batch_flops(
     """Training FLOPs of a packed batch: each document at its own length, and padding free.
 
     It is the sum of `length · compute_flops_per_token(config, length)` over the documents. Under `shard_map` it counts
-    the device's own rows, which must be whole.
+    the device's own rows, which must be whole. The arguments that are not described here are that function's.
 
     Args:
-        config: a `ModelSpec`, or anything that `ModelSpec.from_config` reads.
-        segment_ids: `[..., length]` integers, which may be traced. A document is all of a row's tokens that share
-            an id, in any order.
-        causal: as for `compute_flops_per_token`, and so are `frozen` and `backward`.
-        padding_id: the id of padding, or `None` if there is none. By default 0 is padding at the end of a row, and is
-            refused before another id. Any other negative id is refused too. Traced ids give NaN instead of an error.
+        segment_ids: `[..., length]` integers, as for `sequence_mean`. Bad ids that are traced give NaN.
+        padding_id: as for `sequence_mean`.
 
     Returns:
         A scalar of JAX's default float type, for `ThroughputMeter.update(..., flops=)`.

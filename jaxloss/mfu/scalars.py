@@ -10,7 +10,6 @@ import jax
 
 
 def as_count(name: str, value: object, *, minimum: int = 1) -> int:
-    """`value` as an `int` of at least `minimum`."""
     number = _as_number(name, value)
     if number < minimum or number != int(number):
         raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
@@ -18,7 +17,6 @@ def as_count(name: str, value: object, *, minimum: int = 1) -> int:
 
 
 def as_amount(name: str, value: object, *, allow_zero: bool = False) -> float:
-    """`value` as a positive `float`."""
     number = _as_number(name, value)
     if number < 0 or (number == 0 and not allow_zero):
         raise ValueError(f"{name} must be {'zero or more' if allow_zero else 'positive'}, got {value!r}")

@@ -49,10 +49,8 @@ def load_balancing_loss(
         of three dimensions needs `mask`, `segment_ids` or `layer_axis` to say which it is, or to be put in a list.
       top_k: how many experts each token goes to: those with its largest logits, ties going to the lower index.
       mask: true or 1 for real tokens, shaped like one layer's logits without ``E``.
-      segment_ids: integers shaped like `mask`, for rows that are packed with documents. A document is all of a row's
-        tokens that share an id, and the sequence scope takes each as a sequence.
-      padding_id: the segment id of padding, which is masked, or ``None`` if there is none. By default 0 is padding at
-        the end of a row, and is refused before another id.
+      segment_ids: as for `sequence_mean`, and shaped like `mask`. The sequence scope takes each document as a sequence.
+      padding_id: as for `sequence_mean`. Padding is masked.
       score: ``"softmax"``; or ``"sigmoid"`` or ``"sqrtsoftplus"``, which are divided by their sum over the experts; or
         ``"identity"`` for inputs that are non-negative scores already, and are only divided.
       expert_indices: the experts that the router did choose, if not the plain top-k; shaped like `router_logits`, with
