@@ -78,8 +78,10 @@ def peak_flops(device: jax.Device | str | None = None, dtype: DTypeLike = "bfloa
     kind = getattr(device, "device_kind", device)
     if not isinstance(kind, str):
         raise TypeError(f"device must be one jax.Device or a device_kind string, got {device!r}")
+    words = re.findall(r"[^\s_-]+", kind.lower())  # The table's patterns match these, without the maker or brand.
+    plain = " ".join(word for word in words if word not in ("nvidia", "tesla", "geforce", "amd", "instinct"))
     devices = table("peaks")["devices"]
-    found = (each["teraflops"] for each in devices.values() if re.fullmatch(each["device_kind"], _plain(kind)))
+    found = (each["teraflops"] for each in devices.values() if re.fullmatch(each["device_kind"], plain))
     if (peaks := next(found, None)) is None:
         raise ValueError(
             f"the peak of device {kind!r} is unknown: give the peak yourself, or name one of {', '.join(devices)}"
@@ -87,12 +89,6 @@ def peak_flops(device: jax.Device | str | None = None, dtype: DTypeLike = "bfloa
     if column not in peaks:
         raise ValueError(f"device {kind!r} has no known peak for dtype {column}, only for {', '.join(peaks)}")
     return peaks[column] * 1e12
-
-
-def _plain(kind: str) -> str:
-    """The spelling that the table's patterns match."""
-    words = re.findall(r"[^\s_-]+", kind.lower())
-    return " ".join(word for word in words if word not in ("nvidia", "tesla", "geforce", "amd", "instinct"))
 
 
 def _column(dtype: DTypeLike) -> str:

@@ -53,16 +53,16 @@ def _changed_heads(fields: Fields, layer: int) -> dict[str, int]:
     return {_PER_LAYER[name]: as_count(name, size) for name, size in own.items()}
 
 
-def latent_sizes(fields: Fields, v_head_dim: int | None = None) -> dict[str, int]:
+def latent_sizes(fields: Fields, derives_v_head_dim: bool = False) -> dict[str, int]:
     sizes = {name: fields.size(name, minimum=0) for name in ("qk_nope_head_dim", "qk_rope_head_dim")}
-    sizes["v_head_dim"] = v_head_dim or fields.size("v_head_dim")
+    sizes["v_head_dim"] = head_dim(fields, "v_head_dim") if derives_v_head_dim else fields.size("v_head_dim")
     return sizes | {"kv_lora_rank": fields.size("kv_lora_rank"), "q_lora_rank": fields.optional("q_lora_rank") or 0}
 
 
 def latent_attention(
-    fields: Fields, layer: int, gated: rules.Rule = False, window: int | None = None, v_head_dim: int | None = None
+    fields: Fields, layer: int, gated: rules.Rule = False, window: int | None = None, derives_v_head_dim: bool = False
 ) -> Layer:
-    heads, sizes = fields.size("num_attention_heads"), latent_sizes(fields, v_head_dim)
+    heads, sizes = fields.size("num_attention_heads"), latent_sizes(fields, derives_v_head_dim)
     gate_dim = heads * sizes["v_head_dim"] if rules.holds(gated, fields, layer) else 0
     return (layers.LatentAttention.of(sizes | {"num_heads": heads, "window": window, "gate_dim": gate_dim}),)
 

@@ -32,10 +32,6 @@ def mimo_local_attention(fields: Fields, layer: int) -> Layer:
     )
 
 
-def minicpm3_attention(fields: Fields, layer: int) -> Layer:
-    return builders.latent_attention(fields, layer, v_head_dim=builders.head_dim(fields, "v_head_dim"))
-
-
 def minimax_sparse_attention(fields: Fields, layer: int) -> Layer:
     keys = fields.size("index_topk_blocks") * fields.size("index_block_size")
     selection = builders.indexer(fields, layer, "hidden_size", skipped_up_to=keys, weighs_heads=False)

@@ -60,62 +60,51 @@ def _is_in(fields: Fields, layer: int, key: str) -> bool:
     return layer in listed or str(layer) in listed
 
 
-def _has_rope(fields: Fields, layer: int) -> bool:
+def _has_rope(fields: Fields, layer: int, wanted: bool) -> bool:
     if fields.items("no_rope_layers"):  # Despite its name, 1 means rotary.
-        return bool(entry(fields, "no_rope_layers", layer))
-    return not _is_last_of(fields, layer, "no_rope_layer_interval")
+        return bool(entry(fields, "no_rope_layers", layer)) == wanted
+    return _is_last_of(fields, layer, "no_rope_layer_interval") != wanted
 
 
-def _glm_indexer(fields: Fields, layer: int) -> bool:
-    listed = meaning(fields, "index_topk_pattern", layer, {"F": True, "S": False, "full": True, "shared": False})
+def _glm_indexer(fields: Fields, layer: int, key: str) -> bool:
+    listed = meaning(fields, key, layer, {"F": True, "S": False, "full": True, "shared": False})
     position = max(layer + 1 - fields.size("index_skip_topk_offset", minimum=0), 0)
     return position % (fields.optional("index_topk_freq") or 1) == 0 if listed is None else listed
 
 
-def _maxtext_indexer(fields: Fields, layer: int) -> bool:
+def _maxtext_indexer(fields: Fields, layer: int, key: str) -> bool:
     if not fields.flag("use_index_share"):
         return True
-    pattern = [letter for letter in str(fields.get("index_share_pattern")).upper() if letter.isalnum()]
+    pattern = [letter for letter in str(fields.get(key)).upper() if letter.isalnum()]
     if pattern[:1] != ["F"] or set(pattern) - {"F", "S"}:
-        raise ValueError("index_share_pattern must consist of F (full) and S (shared), and start with F")
+        raise ValueError(f"{key} must consist of F (full) and S (shared), and start with F")
     return pattern[layer % len(pattern)] == "F"
 
 
-def _gemma4_small_local(fields: Fields, layer: int) -> bool:
+def _gemma4_small_local(fields: Fields, layer: int, key: str) -> bool:
     """The pattern follows from the model's name, which MaxText's model file does not hold."""
-    name = fields.get("model_name") or {35: "gemma4-e2b", 42: "gemma4-e4b"}.get(fields.depth())
+    name = fields.get(key) or {35: "gemma4-e2b", 42: "gemma4-e4b"}.get(fields.depth())
     if name not in ("gemma4-e2b", "gemma4-e4b"):
-        raise unsettled("the layers' pattern depends on whether this is gemma4-e2b or gemma4-e4b", "model_name=...")
+        raise unsettled("the layers' pattern depends on whether this is gemma4-e2b or gemma4-e4b", f"{key}=...")
     return not _is_last_of(fields, layer, 5 if name == "gemma4-e2b" else 6)
 
 
-def _gpt_neo_local(fields: Fields, layer: int) -> bool:
-    """`attention_types` is a list of patterns, each with its number of repeats."""
+def _gpt_neo_local(fields: Fields, layer: int, key: str) -> bool:
+    """`key` holds a list of patterns, each with its number of repeats."""
     kinds: list[object] = []
-    for item in fields.items("attention_types") or [[["global", "local"], 12]]:
+    for item in fields.items(key) or [[["global", "local"], 12]]:
         match item:
             case [[*pattern], int(repeats)] if set(pattern) <= {"global", "local"}:
-                checked_depth("attention_types", len(kinds) + len(pattern) * repeats)
+                checked_depth(key, len(kinds) + len(pattern) * repeats)
                 kinds += pattern * repeats
             case _:
-                raise ValueError(f"attention_types holds {item!r:.80}, but its entries must be [pattern, repeats]")
+                raise ValueError(f"{key} holds {item!r:.80}, but its entries must be [pattern, repeats]")
     if len(kinds) != fields.depth():
-        raise ValueError(f"attention_types has {len(kinds)} entries for {fields.depth()} layers")
+        raise ValueError(f"{key} has {len(kinds)} entries for {fields.depth()} layers")
     return kinds[layer] == "local"
 
 
-# The tests that one family of models needs.
-_TESTS: dict[str, Callable[[Fields, int], bool]] = {
-    "has_rope": _has_rope,
-    "lacks_rope": lambda fields, layer: not _has_rope(fields, layer),
-    "glm_indexer": _glm_indexer,
-    "maxtext_indexer": _maxtext_indexer,
-    "gemma4_small_local": _gemma4_small_local,
-    "gpt_neo_local": _gpt_neo_local,
-    "olmo_hybrid_full": lambda fields, layer: _is_last_of(fields, layer, min(4, fields.depth())),
-    "is_last": lambda fields, layer: layer + 1 >= fields.depth(),
-}
-# Each takes the config, the layer's index, and a key of the config or a number.
+# Each takes the config, the layer's index, and a key of the config, a number or a flag.
 CONDITIONS: dict[str, Callable[..., bool]] = {
     "if": _is_on,
     "if_above_one": lambda fields, layer, key: (fields.optional(key) or 0) > 1,
@@ -130,5 +119,11 @@ CONDITIONS: dict[str, Callable[..., bool]] = {
     "all_but_first_of": lambda fields, layer, period: not _is_last_of(fields, layer - 1, period),
     "last_of": _is_last_of,
     "all_but_last_of": lambda fields, layer, period: not _is_last_of(fields, layer, period),
-    "test": lambda fields, layer, name: _TESTS[name](fields, layer),
+    "last_of_at_most": lambda fields, layer, period: _is_last_of(fields, layer, min(period, fields.depth())),
+    "is_last": lambda fields, layer, wanted: (layer + 1 >= fields.depth()) == wanted,
+    "has_rope": _has_rope,
+    "glm_indexer": _glm_indexer,
+    "maxtext_indexer": _maxtext_indexer,
+    "gemma4_small_local": _gemma4_small_local,
+    "gpt_neo_local": _gpt_neo_local,
 }
