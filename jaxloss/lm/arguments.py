@@ -182,7 +182,7 @@ def _for_tokens(name: str, value: object, tokens: tuple[int, ...], counted: np.n
             f"{name} has shape {array.shape}, but must broadcast to the tokens' shape {tokens} in only one way. Pass "
             f"{name}[:, None] for one in each row, or {name}[None] for one at each position."
         )
-    check_values(name, array, _RULES[name].holds, _RULES[name].wanted, counted)
+    check_values(name, array, lambda x: _RULES[name].holds(x.astype(float)), _RULES[name].wanted, counted)
     return jnp.expand_dims(array, range(missing)) if missing else array
 
 

@@ -147,7 +147,7 @@ def _check_real_tokens(name: str, stack: jax.Array, router: Router, is_valid: ch
     ids, padding = (1, 0) if segments is None else (checks.concrete(segments.given), segments.padding_id)
     if ids is not None and (real := checks.known_to_count(router.mask, ids != padding)) is not None:
         axes = (-1,) if router.layer_axis is None else (router.layer_axis, -1)
-        check_values(name, stack, is_valid, wanted, np.expand_dims(np.broadcast_to(real, router.token_shape), axes))
+        check_values(name, stack, is_valid, wanted, np.expand_dims(real, axes) if real.ndim else real)
 
 
 def as_load(load: object, router: Router) -> jax.Array:

@@ -330,3 +330,9 @@ def test_token_log_probs_computes_the_logits_once_if_one_chunk_holds_them(chunk_
         return jaxloss.token_log_probs(*head, labels, chunk_size=chunk_size).sum()
 
     assert matmuls(jax.jit(jax.value_and_grad(total, argnums)).lower(hidden, kernel)) == expected
+
+
+def test_factors_of_a_type_that_has_no_infinity():
+    twos = np.full(3, 2, jnp.float8_e4m3fn)
+    loss = jaxloss.cross_entropy(np.float32([[2, 0]] * 3), [0, 0, 0], temperature=twos, coefficients=twos)
+    np.testing.assert_allclose(loss.compute(), 2 * np.log1p(np.exp(-1)), rtol=1e-6)

@@ -64,3 +64,12 @@ def test_a_symbolic_batch_size():
     exported = jax.export.export(jax.jit(STEP), platforms=["cpu", "cuda", "tpu"])(*types)
     with jax.default_device("cpu"):
         check_step(exported.call(*ARGS))
+
+
+def test_a_symbolic_batch_size_without_a_mask():
+    def loss(scores, indices):
+        return router_losses([scores], top_k=2, score="identity", expert_indices=[indices])[0].compute()
+
+    args = np.exp(LOGITS) / np.exp(LOGITS).sum(-1, keepdims=True), reference.top_k(LOGITS, 2).astype(np.int32)
+    exported = jax.export.export(jax.jit(loss))(*jax.export.symbolic_args_specs(args, "batch, ..."))
+    assert_close(exported.call(*args), reference.balance(LOGITS, 2)[0])
