@@ -1,6 +1,5 @@
 """Checking at run time that devices hold copies, where types cannot show it. Each check is one small all-reduce."""
 
-import itertools
 from collections.abc import Sequence
 
 import jax
@@ -55,9 +54,9 @@ def _bounds(lowest: jax.Array, highest: jax.Array, axes: Axes) -> tuple[jax.Arra
 
 def _sample(x: jax.Array) -> jax.Array:
     # An Explicit axis cannot be sliced, so it is summed.
-    explicit = tuple(axis is not None for axis in jax.typeof(x).sharding.spec)
-    corner = x[tuple(slice(None if whole else 4 if x.ndim > 1 else _SAMPLES) for whole in explicit)]
-    corner = corner.real.astype(jnp.float32).sum(tuple(itertools.compress(range(x.ndim), explicit)))
+    explicit = [i for i, axis in enumerate(jax.typeof(x).sharding.spec) if axis is not None]
+    corner = x[tuple(slice(None if i in explicit else 4 if x.ndim > 1 else _SAMPLES) for i in range(x.ndim))]
+    corner = corner.real.astype(jnp.float32).sum(explicit)
     return jnp.resize(corner, (_SAMPLES,))
 
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import jax
@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # importing jax.extend imports Pallas
 Equation: TypeAlias = "JaxprEqn"
 Program: TypeAlias = "Jaxpr"
 Atom: TypeAlias = "Var | Literal"
+Facts: TypeAlias = list[int]
 
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "shard_map"})
 """Primitives that run their one body once on each device, and whose operands and results are exactly the body's."""
@@ -39,17 +40,6 @@ def bodies(eqn: Equation) -> list[Program]:
             return [jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars)).jaxpr]
     values = (x for value in eqn.params.values() for x in (value if isinstance(value, tuple) else (value,)))
     return [getattr(x, "jaxpr", x) for x in values if hasattr(x, "eqns")]
-
-
-def equations(jaxpr: Program) -> Iterator[Equation]:
-    """Every equation at any depth of `jaxpr`. A body that several calls share is visited once."""
-    seen = {jaxpr}
-    waiting = [jaxpr]
-    while waiting:
-        for eqn in waiting.pop().eqns:
-            yield eqn
-            waiting += (fresh := [body for body in bodies(eqn) if body not in seen])
-            seen.update(fresh)
 
 
 def has_custom_gradient(eqn: Equation) -> bool:
@@ -113,9 +103,9 @@ class Analysis:
     """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Program, tuple[int, ...]], list[int]] = {}
+        self._known: dict[tuple[Program, tuple[int, ...]], Facts] = {}
 
-    def primitive(self, eqn: Equation, inputs: list[int]) -> list[int]:
+    def primitive(self, eqn: Equation, inputs: Facts) -> Facts:
         """The facts of the results of a kernel, or of an equation that holds no jaxpr."""
         return [self.join(inputs)] * len(eqn.outvars)
 
@@ -126,7 +116,7 @@ class Analysis:
     def join(self, facts: Sequence[int]) -> int:
         return functools.reduce(operator.or_, facts, 0)
 
-    def run(self, jaxpr: Program, inputs: Sequence[int]) -> list[int]:
+    def run(self, jaxpr: Program, inputs: Sequence[int]) -> Facts:
         """The facts of the results of `jaxpr`, given those of its arguments."""
         if (key := (jaxpr, tuple(inputs))) in self._known:  # the layers of a model often share one jaxpr
             return self._known[key]
@@ -145,7 +135,7 @@ class Analysis:
             facts.update(zip(eqn.outvars, self.equation(eqn, operands), strict=True))
         return self._known.setdefault(key, list(map(read, jaxpr.outvars)))
 
-    def equation(self, eqn: Equation, inputs: list[int]) -> list[int]:
+    def equation(self, eqn: Equation, inputs: Facts) -> Facts:
         name = eqn.primitive.name
         if name == "optimization_barrier":
             return inputs
@@ -155,7 +145,9 @@ class Analysis:
             branches = [self.run(branch, inputs[1:]) for branch in held]
             return [self.join([inputs[0], *results]) for results in zip(*branches, strict=True)]
         if name == "scan":
-            return self._scan(eqn, held[0], inputs)
+            # The parameters that count a scan's operands differ between versions of JAX, but only stacks gain an axis.
+            carried, end = _same_rank(eqn.outvars, held[0].outvars), _same_rank(eqn.invars, held[0].invars)
+            return self._scan(eqn, held[0], inputs[: end - carried], inputs[end - carried : end], inputs[end:])
         if name == "while":
             return self._while(eqn, inputs)
         if name not in CALLS | _REPEATS:
@@ -169,15 +161,14 @@ class Analysis:
         inner = self.join([fact for body in held for fact in self.run(body, [self.join(inputs)] * len(body.invars))])
         return self.primitive(eqn, [fact | inner for fact in inputs])
 
-    def _scan(self, eqn: Equation, body: Program, inputs: list[int]) -> list[int]:
-        constants, carry, stacks = scan_operands(eqn, body, inputs)
+    def _scan(self, eqn: Equation, body: Program, constants: Facts, carry: Facts, stacks: Facts) -> Facts:
         while True:
             results = self.run(body, constants + carry + stacks)
             before, carry = carry, list(map(operator.or_, carry, results))
             if carry == before:
                 return carry + results[len(carry) :]
 
-    def _while(self, eqn: Equation, inputs: list[int]) -> list[int]:
+    def _while(self, eqn: Equation, inputs: Facts) -> Facts:
         start = eqn.params["cond_nconsts"]
         end = start + eqn.params["body_nconsts"]
         carry = inputs[end:]
@@ -187,13 +178,6 @@ class Analysis:
             before, carry = carry, [old | new | proceed for old, new in zip(carry, results, strict=True)]
             if carry == before:
                 return carry
-
-
-def scan_operands(eqn: Equation, body: Program, inputs: list[int]) -> tuple[list[int], list[int], list[int]]:
-    """`inputs`, one for each operand of a ``scan``, as those of its constants, of its carry and of its stacks."""
-    # The parameters that count them differ between versions of JAX, but only stacks gain an axis.
-    carried, end = _same_rank(eqn.outvars, body.outvars), _same_rank(eqn.invars, body.invars)
-    return inputs[: end - carried], inputs[end - carried : end], inputs[end:]
 
 
 def _same_rank(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:

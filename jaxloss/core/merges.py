@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxloss.core import jaxprs
+from jaxloss.core.jaxprs import Equation, Facts, Program
 
 _FOLLOWED = jaxprs.CALLS | {"cond", "scan"}
 _ZEROS = 0  # the number of all zeros, which count no token
@@ -20,14 +21,13 @@ def note_merged_counts(first: jax.Array, second: jax.Array, merged: jax.Array) -
     """Leaves an equation for `refuse_same_tokens` to find. It computes nothing."""
 
 
-def refuse_same_tokens(jaxpr: jaxprs.Program) -> None:
+def refuse_same_tokens(jaxpr: Program) -> None:
     """Raise a ``ValueError`` if `jaxpr`, with its dead code, notes a merge of counts from one mask, or from none."""
-    if any(map(_is_note, jaxprs.equations(jaxpr))):
-        numbering = _Numbering()
-        numbering.run(jaxpr, [numbering.number(var) for var in jaxpr.invars])
+    numbering = _Numbering()
+    numbering.run(jaxpr, [numbering.number(var) for var in jaxpr.invars])
 
 
-def _is_note(eqn: jaxprs.Equation) -> bool:
+def is_merge_note(eqn: Equation) -> bool:
     return eqn.params.get("name") == "note_merged_counts"
 
 
@@ -51,15 +51,15 @@ class _Numbering(jaxprs.Analysis):
         self._parts[joined] = {joined}.union(*(self._parts.get(fact, ()) for fact in facts))
         return joined
 
-    def primitive(self, eqn: jaxprs.Equation, inputs: list[int]) -> list[int]:
+    def primitive(self, eqn: Equation, inputs: Facts) -> Facts:
         name = eqn.primitive.name
         if name == "pvary" or (name in ("broadcast_in_dim", "convert_element_type") and inputs == [_ZEROS]):
             return inputs
         origin = self.number(eqn.primitive, *eqn.params.items(), *inputs, object() if eqn.effects else None)
         return [self.number(origin, index) for index in range(len(eqn.outvars))]
 
-    def equation(self, eqn: jaxprs.Equation, inputs: list[int]) -> list[int]:
-        if not _is_note(eqn):
+    def equation(self, eqn: Equation, inputs: Facts) -> Facts:
+        if not is_merge_note(eqn):
             return (super().equation if eqn.primitive.name in _FOLLOWED else self.primitive)(eqn, inputs)
         first, second = (self._parts.get(count, {count} - {_ZEROS}) for count in inputs[:2])
         if first & second:
@@ -72,9 +72,8 @@ class _Numbering(jaxprs.Analysis):
         self._parts[inputs[2]] = first | second
         return []
 
-    def _scan(self, eqn: jaxprs.Equation, body: jaxprs.Program, inputs: list[int]) -> list[int]:
+    def _scan(self, eqn: Equation, body: Program, constants: Facts, carry: Facts, stacks: Facts) -> Facts:
         """Two iterations show what every one shares."""
-        constants, carry, stacks = jaxprs.scan_operands(eqn, body, inputs)
         seen = []
         for iteration in range(min(length := eqn.params["length"], 2)):
             seen.append(self.run(body, constants + carry + [self.number("row", iteration, x) for x in stacks]))

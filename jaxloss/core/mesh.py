@@ -31,18 +31,14 @@ def has_auto_axes(device_mesh: AbstractMesh) -> bool:
 
 
 def varying_axes(tree: PyTree) -> Axes:
-    """The tracked axes that any leaf varies over, in mesh order."""
+    """The tracked axes that any leaf, an array or a type, varies over, in mesh order."""
     if not (manual := manual_axes()):
         return ()
     # jax.typeof fails on what eval_shape returns inside a partly manual shard_map.
-    types = (x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in jax.tree.leaves(tree))
-    found = set().union(*(t.manual_axis_type.varying for t in types if t.manual_axis_type))
+    abstract = jax.ShapeDtypeStruct, jax.core.AbstractValue
+    types = (x if isinstance(x, abstract) else jax.typeof(x) for x in jax.tree.leaves(tree))
+    found = {axis for t in types if (known := getattr(t, "manual_axis_type", None)) for axis in known.varying}
     return tuple(axis for axis in manual if axis in found)
-
-
-def type_varies(aval: jax.core.AbstractValue, axis: Hashable) -> bool:
-    """Whether the type of a jaxpr's variable varies over `axis`."""
-    return axis in getattr(getattr(aval, "manual_axis_type", None), "varying", ())
 
 
 def untracked(axes: Iterable[Hashable]) -> Axes:

@@ -1,12 +1,14 @@
 """Pytrees whose leaves are terms."""
 
 from collections.abc import Callable
-from typing import TypeGuard
+from typing import TypeAlias, TypeGuard
 
 import jax
 
 from jaxloss.core.partial_loss import PartialLoss
 from jaxloss.core.types import AxisName, PyTree
+
+Terms: TypeAlias = dict[str, PartialLoss]
 
 
 def is_term(node: object) -> TypeGuard[PartialLoss]:
@@ -26,6 +28,22 @@ def map_terms(function: Callable[..., object], name: str, tree: PyTree, *others:
         return function(term, *rest)
 
     return jax.tree.map_with_path(visit, tree, *others, is_leaf=is_term)
+
+
+def map_named(function: Callable[[str, PartialLoss], PyTree], prefix: str, tree: PyTree) -> PyTree:
+    def visit(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
+        return function(prefix + jax.tree_util.keystr(path), node) if is_term(node) else node
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=is_term)
+
+
+def named(prefix: str, tree: PyTree) -> Terms:
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=is_term)
+    return {prefix + jax.tree_util.keystr(path): node for path, node in nodes if is_term(node)}
+
+
+def counts_only(terms: Terms) -> Terms:
+    return {name: type(t)({c: t.tallies[c] for c in t.counts}, t.shared_axes) for name, t in terms.items()}
 
 
 def compute(tree: PyTree, axis_name: AxisName = None) -> PyTree:

@@ -23,14 +23,16 @@ class Along:
     Attributes:
       shards: for each parameter, whether the axis splits it.
       facts: what `varying.Varying` says of each term.
+      sends_rows: whether values of the batch cross the axis, as they do where it splits each row's length.
       sends_gradients: whether autodiff sends cotangents along an untracked axis, which leaves each device with a part
         of a replicated parameter's gradient.
     """
 
     def __init__(self, axis: Hashable, probe: Probe, placement: Placement) -> None:
-        self.axis, self._probe, self.shards = axis, probe, placement.shards(probe.piece.params, axis)
+        self.axis, self._probe, self.shards = axis, probe, [axis in axes for axes in placement.shards]
         self._found = varying.Varying(axis, probe, self.shards, placement.split_rows(probe.piece.rows, axis))
         self.facts, self._sent = self._found.terms, self._found.join([fact for *_, fact in self._found.sends])
+        self.sends_rows = bool(self._sent & varying.HAS_ROWS)
         is_named, is_untracked = axis in placement.named, axis in placement.untracked
         if is_untracked and self._found.sends and placement.param_specs is None:
             self._ask_for("param_specs", "which parameters it splits", "P() if all are replicated")
@@ -45,11 +47,6 @@ class Along:
     def differs(self, name: str) -> bool:
         """Whether the devices hold different parts of a term, and not copies."""
         return bool(self.facts[name] & VARIES) and self.axis not in self._probe.terms[name].shared_axes
-
-    @property
-    def sends_rows(self) -> bool:
-        """Whether values of the batch cross the axis, as they do where it splits each row's length."""
-        return bool(self._sent & varying.HAS_ROWS)
 
     def _ask_for(self, option: str, unknown: str, example: str) -> None:
         raise ValueError(

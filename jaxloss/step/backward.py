@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from jaxloss.core.jaxprs import Analysis, Atom, Equation, Program, is_collective, is_float, shape_of
+from jaxloss.core.jaxprs import Analysis, Atom, Equation, Facts, Program, is_collective, is_float, shape_of
 
 # What a float holds. With no bit set, it is zero. A local cotangent has come through no collective.
 COTANGENT, LOCAL_COTANGENT, OTHER = 1, 2, 4
@@ -30,7 +30,7 @@ class Backward(Analysis):
     def constant(self, var: Atom) -> int:
         return OTHER * (is_float(var) and bool(np.any(getattr(var, "val", 1) != 0)))
 
-    def primitive(self, eqn: Equation, inputs: list[int]) -> list[int]:
+    def primitive(self, eqn: Equation, inputs: Facts) -> Facts:
         name = eqn.primitive.name
         floats = [fact for var, fact in zip(eqn.invars, inputs, strict=True) if is_float(var)]
         found = self.join(inputs) & ~OTHER | self.join(floats)

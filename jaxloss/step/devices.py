@@ -90,9 +90,8 @@ class Reduction:
     def inputs_agree(self, params: PyTree, batch: PyTree) -> jax.Array | bool:
         """Whether what is said to be whole along an axis is, where types cannot confirm it and a few values can."""
         placement, checks = self.placement, []
-        unconfirmed = list(zip(jax.tree.leaves(params), self._unconfirmed(params), strict=True))
         for axis in self.axes:
-            if copies := [leaf for leaf, axes in unconfirmed if axis in axes]:
+            if copies := [x for i, x in enumerate(jax.tree.leaves(params)) if axis in placement.unconfirmed[i]]:
                 checks.append(agreement.samples_agree(copies, (axis,)))
         # Along any other axis, a caller who passes batch_specs or axis_name=() has asked for each device's own result.
         says_all = placement.batch_specs is None and mesh.named_axes(placement.axis_name)
@@ -105,16 +104,8 @@ class Reduction:
         """For each parameter, the axes over which its gradient is still to be summed. Autodiff covers the others."""
         cast = mesh.without(mesh.among(self.axes, self.placement.batch_axes), self.placement.untracked)
         return [
-            mesh.without(cast, mesh.varying_axes(leaf)) + axes
-            for leaf, axes in zip(jax.tree.leaves(params), self._unconfirmed(params), strict=True)
-        ]
-
-    def _unconfirmed(self, params: PyTree) -> list[Axes]:
-        """For each parameter, the axes along which it is a copy although its type does not say so."""
-        may_vary = (self.placement.untracked + mesh.varying_axes(leaf) for leaf in jax.tree.leaves(params))
-        return [
-            tuple(axis for axis in mesh.among(self.axes, axes) if not self.along[axis].shards[i])
-            for i, axes in enumerate(may_vary)
+            mesh.without(cast, mesh.varying_axes(leaf)) + mesh.among(self.axes, unconfirmed)
+            for leaf, unconfirmed in zip(jax.tree.leaves(params), self.placement.unconfirmed, strict=True)
         ]
 
 

@@ -16,17 +16,19 @@ Places: TypeAlias = dict[int, PyTree]
 
 
 class Model:
-    """`params` and the further `arguments` of a step, in which arrays, NNX objects and Equinox modules may mix.
+    """What a step is given besides the batch, in which arrays, NNX objects and Equinox modules may mix.
 
     Attributes:
       params: what is differentiated, arranged like the gradient. An NNX object has become a ``State``, and what is not
         a float array in an Equinox module has become ``None``.
-      state: the other variables of the NNX objects in `params`, and all variables of those in `arguments`.
+      state: the other variables of the NNX objects in `params`, and all variables of those in the other arguments.
     """
 
-    def __init__(self, params: PyTree, arguments: PyTree, wrt: object) -> None:
-        trained, frozen = self._trained, self._frozen = _Tree(params, wrt), _Tree(arguments, wrt=False)
-        self.state, self.other_arguments = (trained.state, frozen.state), frozen.leaves
+    def __init__(self, params: PyTree, args: tuple, kwargs: dict, rng: jax.Array | None, wrt: object = None) -> None:
+        if rng is not None and not hasattr(rng, "dtype"):
+            raise TypeError(f"rng is {rng!r}, but must be a key, such as jax.random.key(0).")
+        trained, frozen = self._trained, self._frozen = _Tree(params, wrt), _Tree((args, kwargs), wrt=False)
+        self.state, self.other_arguments, self._rng = (trained.state, frozen.state), frozen.leaves, rng
         selected = trained.graph.params if trained.graph else {}
         self._places = {i: trained.leaves[i] for i, flag in enumerate(_is_trained(params)) if flag} | selected
         self.params = trained.structure.unflatten(map(self._places.get, range(len(trained.leaves))))
@@ -49,21 +51,19 @@ class Model:
         """Whether a call may have assigned to a parameter."""
         return self._trained.graph is not None and self._trained.graph.assigns_params
 
-    def call(self, function: Callable[..., PyTree], params: PyTree, state: PyTree, own_key: OwnKey) -> tuple:
-        """``function(params, arguments)``, the state after it, and the parameters if it may have assigned to them."""
+    def call(self, fn: Callable[..., PyTree], params: PyTree, batch: PyTree, state: PyTree, own_key: OwnKey) -> tuple:
+        """What `fn` returns for `batch`, the state after it, and the parameters if it may have assigned to them."""
         given = self._by_place(params)
         # The random streams in an nnx.State belong to no module, so nothing advances them.
         keys = {i: jax.tree.map(own_key, x) for i, x in enumerate(self._frozen.leaves) if _is_nnx(x, "RngKey")}
         model, read_model = self._trained.rebuild(given, state[0], own_key)
-        arguments, read_arguments = self._frozen.rebuild(keys, state[1], own_key)
-        output = function(model, arguments)
+        (args, kwargs), read_arguments = self._frozen.rebuild(keys, state[1], own_key)
+        rng = {} if self._rng is None else {"rng": own_key(self._rng)}
+        output = fn(model, batch, *args, **kwargs, **rng)
         (assigned, model_state), (_, argument_state) = read_model(), read_arguments()
         after = map((given | assigned).get, range(len(self._trained.leaves)))
-        return (
-            output,
-            (model_state, argument_state),
-            self._trained.structure.unflatten(after) if self.assigns_params else (),
-        )
+        params = self._trained.structure.unflatten(after) if self.assigns_params else ()
+        return output, (model_state, argument_state), params
 
     def commit(self, state: PyTree, params: PyTree, untracked_axes: Axes, changed: Callable[[], PyTree]) -> None:
         """Write `state`, and any `params`, back to the caller's NNX objects. `changed` flags the leaves of both."""

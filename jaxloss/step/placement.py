@@ -19,6 +19,8 @@ class Placement:
       batch_axes: the axes that split the batch.
       untracked: the axes in scope along which JAX does not know what varies.
       param_specs, batch_specs: for each leaf, the axes that the caller says split it.
+      shards: for each parameter, the axes that split it. One typed as varying is a gathered copy if its spec says so.
+      unconfirmed: for each parameter, the axes along which it is a copy although its type does not say so.
     """
 
     def __init__(
@@ -39,14 +41,10 @@ class Placement:
             )
         self.axis_name, self.named, self.batch_axes, self.untracked = axis_name, named, batch_axes, untracked
         self.on_mesh = bool(mesh.manual_axes() or named)
-
-    def shards(self, params: PyTree, axis: Hashable) -> list[bool]:
-        """Whether `axis` splits each parameter. One that is typed as varying is a gathered copy if its spec says so."""
-        leaves = jax.tree.leaves(params)
-        if axis in self.untracked:
-            return [axis in axes for axes in self.param_specs or [()] * len(leaves)]
-        declared = self.param_specs or [(axis,)] * len(leaves)
-        return [axis in axes and axis in mesh.varying_axes(x) for x, axes in zip(leaves, declared, strict=True)]
+        varying = list(map(mesh.varying_axes, jax.tree.leaves(params)))
+        may_vary = [untracked + axes for axes in varying]
+        self.shards = list(map(mesh.among, may_vary, self.param_specs or varying))
+        self.unconfirmed = list(map(mesh.without, may_vary, self.shards))
 
     def split_rows(self, arrays: Rows, axis: Hashable) -> list[bool]:
         """Whether `axis` splits each of the batch's `arrays`. Without specs, a named axis is said to split them all."""

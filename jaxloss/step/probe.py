@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import jax
 
-from jaxloss.core.jaxprs import Analysis, Atom, Equation, Program, has_custom_gradient
+from jaxloss.core.jaxprs import Analysis, Atom, Equation, Facts, Program, has_custom_gradient
+from jaxloss.core.merges import is_merge_note
 from jaxloss.core.tally import READ_OFF
+from jaxloss.core.term_trees import Terms, counts_only, named
 from jaxloss.core.types import PyTree
 from jaxloss.step.cut import Index, Rows
-from jaxloss.step.terms import Terms, counts_only, named
 
 # What may have gone into a value, as bits.
 ROWS, PARAMS, KEYS, CHANGED_STATE, CUSTOM_GRADIENT, VALUE_OF_A_PIECE = (1 << i for i in range(6))
@@ -44,15 +45,25 @@ class Outcome(NamedTuple):
 
 
 class Probe:
-    """A trace of `evaluate` on one `piece`, whose parameters are typed as the caller has them."""
+    """A trace of `evaluate` on one `piece`, whose parameters are typed as the caller has them.
+
+    Attributes:
+      sources: what goes into each term.
+      notes_merges: whether there is anything for `refuse_same_tokens` to check.
+      written_refs: every ``jax.Ref`` that a call uses, if it writes to any.
+    """
 
     def __init__(self, evaluate: Callable[[Piece], Outcome], piece: Piece) -> None:
         self._evaluate, self.piece = evaluate, piece
-        self._traced, self.types = jax.make_jaxpr(evaluate, return_shape=True)(piece)
-        self.jaxpr: Program = self._traced.jaxpr
-        self.constants = self._traced.consts
+        traced, self.types = jax.make_jaxpr(evaluate, return_shape=True)(piece)
+        self.jaxpr, self.constants = traced.jaxpr, traced.consts
         self.terms: Terms = self.types.all_terms
         self._backward: Program | None = None
+        writes = any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in traced.effects)
+        self.written_refs = [value for value in self.constants if writes and isinstance(value, jax.Ref)]
+        state = [CHANGED_STATE * x for x in jax.tree.leaves(self.changed[1])] if jax.tree.leaves(piece.state) else []
+        self._sources = self.follow(analysis := _Sources(), PARAMS, state, ROWS, KEYS, KEYS)
+        self.sources, self.notes_merges = self._sources.of_terms(), analysis.notes_merges
 
     def follow(self, analysis: Analysis, *inputs: int | list[int]) -> Outcome:
         """The outcome's facts, given those of each field of `Piece`: one for all its leaves, or a list."""
@@ -72,22 +83,11 @@ class Probe:
         after = (jax.tree.leaves(outcome.params) or bits[:count]) + jax.tree.leaves(outcome.state)
         return jax.tree.unflatten(structure, [old != new for old, new in zip(bits, after, strict=True)])
 
-    @functools.cached_property
-    def sources(self) -> dict[str, int]:
-        """What goes into each term."""
-        return self._sources.of_terms()
-
     @property
     def counts_need_params(self) -> bool:
         """Whether the loss's counts depend on the parameters, and on nothing that earlier micro-batches changed."""
         found = Analysis().join(jax.tree.leaves(counts_only(self._sources.terms)))
         return found & (PARAMS | CHANGED_STATE) == PARAMS and not self.written_refs
-
-    @property
-    def written_refs(self) -> list[jax.Ref]:
-        """Every ``jax.Ref`` that a call uses, if it writes to any."""
-        writes = any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in self._traced.effects)
-        return [value for value in self.constants if writes and isinstance(value, jax.Ref)]
 
     def backward(self, params: PyTree) -> "Program | None":
         """The gradient of `params` as a function of the loss's cotangent, if any of it is written by hand."""
@@ -101,11 +101,6 @@ class Probe:
             self._backward = jax.make_jaxpr(lambda cotangent: jax.grad(total)(params, cotangent))(1.0).jaxpr
         return self._backward
 
-    @functools.cached_property
-    def _sources(self) -> Outcome:
-        changed = jax.tree.leaves(self.changed[1]) if jax.tree.leaves(self.piece.state) else []
-        return self.follow(_Sources(), PARAMS, [CHANGED_STATE * flag for flag in changed], ROWS, KEYS, KEYS)
-
 
 def is_read_off(eqn: Equation) -> bool:
     """Whether the result of `eqn` is the value or the count of a term, as far as the term has got."""
@@ -113,7 +108,10 @@ def is_read_off(eqn: Equation) -> bool:
 
 
 class _Sources(Analysis):
-    def equation(self, eqn: Equation, inputs: list[int]) -> list[int]:
+    notes_merges = False
+
+    def equation(self, eqn: Equation, inputs: Facts) -> Facts:
+        self.notes_merges |= is_merge_note(eqn)
         results = super().equation(eqn, inputs)
         if has_custom_gradient(eqn) and self.join(inputs) & PARAMS:
             return [fact | CUSTOM_GRADIENT for fact in results]
@@ -123,7 +121,7 @@ class _Sources(Analysis):
 class _HandedOn(Analysis):
     """A value that is merely handed on keeps its fact. Any other has bit 0 set."""
 
-    def primitive(self, eqn: Equation, inputs: list[int]) -> list[int]:
+    def primitive(self, eqn: Equation, inputs: Facts) -> Facts:
         return [1] * len(eqn.outvars)
 
     def constant(self, var: Atom) -> int:

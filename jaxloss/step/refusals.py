@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 
 from jaxloss.core import jaxprs
-from jaxloss.core.jaxprs import Analysis, Atom, Equation, shape_of
+from jaxloss.core.jaxprs import Analysis, Atom, Equation, Facts, shape_of
 from jaxloss.core.linearity import USE_WHOLE_BATCH
 from jaxloss.core.merges import refuse_same_tokens
 from jaxloss.core.partial_loss import PartialLoss, share_of
@@ -23,7 +23,8 @@ _UNCUT, _STRETCHED = ROWS << 1, ROWS << 2
 def check_terms(passes: Passes, *, has_totals: bool = False) -> None:
     """Raise a ``ValueError`` for a term that is not the sum of its pieces."""
     probe, in_turns = passes.probe, has_totals or passes.cut.microbatches > 1
-    refuse_same_tokens(probe.jaxpr)
+    if probe.notes_merges:
+        refuse_same_tokens(probe.jaxpr)
     for name, sources in probe.sources.items():
         term = probe.terms[name]
         if sources & VALUE_OF_A_PIECE and in_turns:
@@ -65,7 +66,7 @@ class _Pairing(Analysis):
     def constant(self, var: Atom) -> int:
         return _UNCUT * (shape_of(var) in self.shapes)
 
-    def primitive(self, eqn: Equation, inputs: list[int]) -> list[int]:
+    def primitive(self, eqn: Equation, inputs: Facts) -> Facts:
         name, found = eqn.primitive.name, self.join(inputs)
         if not (found & ROWS and eqn.outvars and (result := shape_of(eqn.outvars[0]))[:1] in self.whole):
             return [found & ~_STRETCHED] * len(eqn.outvars)

@@ -91,7 +91,7 @@ class Replay:
         self.microbatches, self.structure = passes.cut.microbatches, jax.tree.structure(params)
         self.layout = passes.batch_axes, reduction.axes, overwrite
         self.untracked = mesh.among(reduction.axes, reduction.placement.untracked)
-        self.is_shard = [bool(mesh.without(self.untracked, axes)) for axes in reduction.gradient_axes(params)]
+        self.is_shard = [bool(mesh.among(axes, self.untracked)) for axes in passes.placement.shards]
         axes = mesh.union(passes.batch_axes, self.untracked)
         self.gradient_axes = [mesh.without(axes, mesh.varying_axes(leaf)) for leaf in jax.tree.leaves(params)]
 

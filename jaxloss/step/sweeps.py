@@ -1,6 +1,5 @@
 """One step's passes over its micro-batches: counts first, then gradients."""
 
-import contextlib
 import functools
 import operator
 
@@ -12,14 +11,13 @@ from jaxloss.core import mesh
 from jaxloss.core.checks import accumulation_dtype, spoil
 from jaxloss.core.means import Regularizer, regularizer
 from jaxloss.core.partial_loss import map_tallies, refuse_nonlinear, share_of
-from jaxloss.core.term_trees import merge
+from jaxloss.core.term_trees import Terms, counts_only, map_named, merge
 from jaxloss.core.types import PyTree
 from jaxloss.step.cut import FIRST, Index, in_row_order, stack_of_one
 from jaxloss.step.devices import Reduction
 from jaxloss.step.gradients import Accumulator
 from jaxloss.step.passes import Passes
 from jaxloss.step.probe import PARAMS, ROWS, Outcome, Probe
-from jaxloss.step.terms import Terms, counts_only, map_named
 from jaxloss.step.totals import Totals
 from jaxloss.step.varying import VARIES
 
@@ -50,6 +48,8 @@ class Sweeps:
         outcome = self.passes.evaluate(params, state, index)
         for name, term in outcome.terms.items():
             refuse_nonlinear(name, term, as_share=self.totals is not None)
+        if self.totals is not None:
+            self.totals.check_alike(outcome.terms)
         names = [name for name, term in outcome.terms.items() if type(term) is Regularizer and self._is_fixed(name)]
         if len(names) < 2:
             return outcome
@@ -77,7 +77,7 @@ class Sweeps:
             counts, self.fractions = totals.normaliser(self.count)
         elif self.cut.microbatches > 1:
             counts = self.count()
-        grads, state, counts, stacked = self.accumulate(accumulator, counts)
+        grads, counts, stacked = self.accumulate(accumulator, counts)
 
         terms = {name: reduction.total(name, term) for name, term in stacked.terms.items()}
         # A check costs a pass over the gradient, and a term of the parameters alone cannot fail one off a mesh.
@@ -91,9 +91,8 @@ class Sweeps:
         loss = spoil(self.share(terms, counts), valid)
         grads = accumulator.finish(grads, reduction.gradient_axes(params), valid)
 
-        aux, state = self.passes.as_caller_typed(map_named(reduction.total_metric, "aux", stacked.aux), state)
-        self.passes.commit(state, stacked.params)
-        return loss, in_row_order(aux), grads
+        aux = map_named(reduction.total_metric, "aux", stacked.aux)
+        return loss, in_row_order(self.passes.finish(stacked._replace(aux=aux))), grads
 
     def count(self) -> Terms:
         """The first sweep. It keeps nothing but counts, so whatever they do not depend on is dead code."""
@@ -103,17 +102,15 @@ class Sweeps:
             return outcome.state, counts_only(outcome.terms)
 
         start = self.passes.settled_state(self.model.params)
-        with self.passes.rehearsal() if self.probe else contextlib.nullcontext():
-            _, stacked = self.cut.sweep(counts_of, start, int(self.counts_first_late))
+        sweep = self.passes.rehearse if self.probe else self.cut.sweep
+        _, stacked = sweep(counts_of, start, int(self.counts_first_late))
         return lax.stop_gradient({name: self.reduction.total(name, term) for name, term in stacked.items()})
 
-    def accumulate(self, accumulator: Accumulator, counts: Terms | None) -> tuple[PyTree, PyTree, Terms, Outcome]:
-        """The second sweep: this device's gradient, the final state and counts, and the stacked outcomes."""
+    def accumulate(self, accumulator: Accumulator, counts: Terms | None) -> tuple[PyTree, Terms, Outcome]:
+        """The second sweep: this device's gradient, the final counts, and the stacked outcomes with the last state."""
 
         def loss_of(params: PyTree, state: PyTree, known: Terms | None, index: Index) -> tuple[jax.Array, tuple]:
             outcome = self.evaluate(params, state, index)
-            if self.totals is not None:
-                self.totals.check_alike(outcome.terms)
             own = {name: self.reduction.own_part(name, term, index) for name, term in outcome.terms.items()}
             whole = self.complete(known, outcome.terms, index)
             return self.share(own, whole), (whole, outcome._replace(params=()) if self.passes.replays else outcome)
@@ -135,7 +132,7 @@ class Sweeps:
         start: tuple = total, state, counts, metrics
         (grads, state, whole, metrics), stacked = self.cut.sweep(add_gradient, start)
         aux = map_named(lambda name, term: stack_of_one(metrics[name]) if name in metrics else term, "aux", stacked.aux)
-        return grads, state, whole, stacked._replace(aux=aux)
+        return grads, whole, stacked._replace(aux=aux, state=state)
 
     def complete(self, known: Terms | None, terms: Terms, index: Index) -> Terms:
         """The whole batch's counts: the `known` ones, with those of micro-batch `index` if no sweep has counted it."""

@@ -9,8 +9,8 @@ from jaxloss.core import agreement, mesh
 from jaxloss.core.checks import concrete
 from jaxloss.core.means import divide
 from jaxloss.core.partial_loss import float_count, share_of
+from jaxloss.core.term_trees import Terms
 from jaxloss.step.devices import Reduction
-from jaxloss.step.terms import Terms
 
 
 class Totals:
@@ -27,7 +27,6 @@ class Totals:
         # The totals do not say how many steps will share them, so a piece takes as much of such a term as it has of the
         # tokens. With no tokens at all, there is only the number of pieces that were merged to go by.
         piece = count_piece()
-        self.check_alike(piece)
         own, every = (
             sum((float_count(term) for name, term in terms.items() if name not in free), jnp.zeros(()))
             for terms in (piece, self.terms)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import jax
 
 from jaxloss.core.checks import as_int
-from jaxloss.core.term_trees import is_term
+from jaxloss.core.partial_loss import refuse_stacked
+from jaxloss.core.term_trees import Terms, is_term, map_terms, named
 from jaxloss.core.types import AxisName, PyTree
 from jaxloss.step.cut import Cut
 from jaxloss.step.models import Model
 from jaxloss.step.passes import Passes
 from jaxloss.step.placement import Placement
 from jaxloss.step.sweeps import Sweeps
-from jaxloss.step.terms import Terms, loss_terms
 
 
 def value_and_grad(
@@ -77,10 +77,10 @@ def value_and_grad(
         totals: PyTree = None,
         **kwargs: object,
     ) -> tuple[PyTree, PyTree]:
-        given = None if totals is None else loss_terms("totals", totals)
-        model, cut = Model(params, (args, kwargs), wrt), Cut(batch, microbatches)
+        given = None if totals is None else _loss_terms("totals", totals)
+        model, cut = Model(params, args, kwargs, rng, wrt), Cut(batch, microbatches)
         placement = Placement(model.params, batch, axis_name, param_specs, batch_specs)
-        passes = Passes(loss_fn, model, cut, placement, rng, functools.partial(_terms_and_aux, has_aux))
+        passes = Passes(loss_fn, model, cut, placement, functools.partial(_terms_and_aux, has_aux))
         loss, aux, grads = Sweeps(passes, given).run(overwrite)
         return ((loss, aux) if has_aux else loss), grads
 
@@ -98,4 +98,17 @@ def _terms_and_aux(has_aux: bool, output: PyTree) -> tuple[Terms, PyTree]:
             "the first alone. To train on both, return a list or a dict: [first, second]."
         )
     terms, aux = output if has_aux else (output, None)
-    return loss_terms("loss_fn's result", terms), aux
+    return _loss_terms("loss_fn's result", terms), aux
+
+
+def _loss_terms(name: str, tree: PyTree) -> Terms:
+    map_terms(refuse_stacked, name, tree)
+    if not (terms := named("loss", tree)):
+        raise ValueError(f"{name} is {tree!r}, but must hold at least one PartialLoss.")
+    for place, term in terms.items():
+        if not term.sums:
+            raise TypeError(
+                f"{place} is a {type(term).__name__}, a metric whose gradient cannot be taken piece by piece. Return it"
+                " in aux, with has_aux=True."
+            )
+    return terms

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import jax
 
 from jaxloss.core import jaxprs, mesh
-from jaxloss.core.jaxprs import Analysis, Atom, Equation, is_float, shape_of
+from jaxloss.core.jaxprs import Analysis, Atom, Equation, Facts, is_float, shape_of
 from jaxloss.step.probe import Probe, is_read_off
 
 # A fact is a set of bits. The first say why a value may differ between devices.
@@ -39,14 +39,14 @@ class Varying(Analysis):
     def constant(self, var: Atom) -> int:
         return 0 if jaxprs.is_literal(var) else self._from_elsewhere(var.aval)
 
-    def equation(self, eqn: Equation, inputs: list[int]) -> list[int]:
+    def equation(self, eqn: Equation, inputs: Facts) -> Facts:
         before = self.join(inputs)
         if before & (HAS_GRADIENT | IN_CUSTOM_GRADIENT) != HAS_GRADIENT or not jaxprs.has_custom_gradient(eqn):
             return super().equation(eqn, inputs)
         results = super().equation(eqn, [fact | IN_CUSTOM_GRADIENT for fact in inputs])
         return [fact & ~IN_CUSTOM_GRADIENT | HAS_GRADIENT for fact in results]  # which may pass through integers
 
-    def primitive(self, eqn: Equation, inputs: list[int]) -> list[int]:
+    def primitive(self, eqn: Equation, inputs: Facts) -> Facts:
         name, fact = eqn.primitive.name, self.join(inputs)
         if fact & (HAS_ROWS | BY_POSITION):
             self.in_place |= fact
@@ -68,4 +68,4 @@ class Varying(Analysis):
 
     def _from_elsewhere(self, aval: jax.core.AbstractValue) -> int:
         """An argument after the batch varies as its type says. With none, it is whole, which is checked at run time."""
-        return BY_ROWS * mesh.type_varies(aval, self.axis) if self.is_tracked else UNDECLARED
+        return BY_ROWS * (self.axis in mesh.varying_axes(aval)) if self.is_tracked else UNDECLARED

@@ -12,7 +12,7 @@ from jaxloss.core.checks import as_int, spoil
 from jaxloss.core.partial_loss import map_tallies, refuse_stacked
 from jaxloss.core.reductions import masked_sum
 from jaxloss.core.tally import Peak
-from jaxloss.core.term_trees import is_term
+from jaxloss.core.term_trees import Terms, is_term
 from jaxloss.core.types import AxisName, PyTree
 from jaxloss.step.cut import Cut, interleave
 from jaxloss.step.devices import Reduction
@@ -20,7 +20,6 @@ from jaxloss.step.models import Model
 from jaxloss.step.passes import Passes
 from jaxloss.step.placement import Placement
 from jaxloss.step.replay import differentiable_sweep
-from jaxloss.step.terms import Terms
 
 _NO_ROWS = (
     ". For a sum or a mean over rows, return a term, such as masked_sum(values). Compute whatever does not depend on "
@@ -69,14 +68,12 @@ def whole_batch(
     def of_whole_batch(
         params: PyTree, batch: PyTree, *args: object, rng: jax.Array | None = None, **kwargs: object
     ) -> PyTree:
-        model, cut = Model(params, (args, kwargs), None), Cut(batch, microbatches)
+        model, cut = Model(params, args, kwargs, rng), Cut(batch, microbatches)
         placement = Placement(model.params, batch, axis_name, param_specs, batch_specs)
-        passes = Passes(fn, model, cut, placement, rng, functools.partial(_with_a_term_for_each, cut))
+        passes = Passes(fn, model, cut, placement, functools.partial(_with_a_term_for_each, cut))
         reduction = Reduction(passes, passes.probe if microbatches > 1 or placement.on_mesh else None)
 
-        outcome = differentiable_sweep(passes, reduction, batch, overwrite)
-        results, state = passes.as_caller_typed(outcome.aux, outcome.state)
-        passes.commit(state, outcome.params)
+        results = passes.finish(differentiable_sweep(passes, reduction, batch, overwrite))
         valid = reduction.inputs_agree(model.params, cut.arrays)
         row_axes = mesh.among(_row_axes(batch, batch_specs, placement), reduction.axes)
 

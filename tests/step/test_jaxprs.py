@@ -18,6 +18,13 @@ def sources(function):
     return ["".join(name for name in bits if fact & bits[name]) for fact in facts]
 
 
+def equations(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in jaxprs.bodies(eqn):
+            yield from equations(body)
+
+
 def with_gradient(function):
     wrapped = jax.custom_vjp(function)
     wrapped.defvjp(lambda *args: (function(*args), None), lambda _, cotangents: cotangents)
@@ -33,7 +40,7 @@ def pair(a, b):
 def test_calls_are_seen_through(wrap, upgrade):
     with upgraded(upgrade):
         assert sources(lambda a, b, c: wrap(pair)(a, b)) == ["a", "ab"]
-        found = list(jaxprs.equations(jax.make_jaxpr(jax.vmap(wrap(pair)))(*jnp.ones((2, 3))).jaxpr))
+        found = list(equations(jax.make_jaxpr(jax.vmap(wrap(pair)))(*jnp.ones((2, 3))).jaxpr))
     assert "sin" in [eqn.primitive.name for eqn in found]
     assert any(map(jaxprs.has_custom_gradient, found)) == (wrap is with_gradient)
 
