@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
+from jax import lax
 from jax._src.pallas.mosaic_gpu.core import SomeLayout as Layout
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # public from JAX 0.11
 from jax.experimental import pallas as pl
@@ -48,27 +49,26 @@ class Mosaic:
             )
         return cls(target.multiprocessors)
 
-    def run(self, function: Callable[[PyTree, Self], PyTree], inputs: PyTree) -> PyTree:
-        """``function(inputs, self)``, which launches kernels and holds no collective.
+    def run(self, function: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
+        """``function(*inputs, self)``, which launches kernels and holds no collective.
 
         The interpreter runs in a callback, which hides its side effects from ``jax.checkpoint`` and ``shard_map``.
         """
         if not self.interpret:
-            return function(inputs, self)
+            return function(*inputs, self)
         x64 = any(leaf.dtype.itemsize == 8 for leaf in jax.tree.leaves(inputs))
-        jitted = jax.jit(lambda inputs: function(inputs, self))
+        jitted = jax.jit(lambda inputs: function(*inputs, self))
 
         def on_host(inputs: PyTree) -> PyTree:
             with _ONE_AT_A_TIME, jax.enable_x64(x64), jax.numpy_dtype_promotion("standard"):
                 return jax.block_until_ready(jitted(inputs))
 
         native = dataclasses.replace(self, interpret=False)
-        return jax.pure_callback(on_host, jax.eval_shape(lambda inputs: function(inputs, native), inputs), inputs)
+        return jax.pure_callback(on_host, jax.eval_shape(lambda inputs: function(*inputs, native), inputs), inputs)
 
     def launch(
         self,
         body: Callable[[PyTree, PyTree, PyTree], None],
-        name: str,
         blocks: int,
         inputs: PyTree,
         outputs: PyTree,
@@ -77,9 +77,8 @@ class Mosaic:
     ) -> PyTree:
         """`outputs`, after ``body(input_refs, output_refs, scratch_refs)`` along the axes "block" and "warpgroup".
 
-        Args:
-          name: the one that profiles show.
-          outputs: arrays to update in place, or the types of new ones, which hold garbage wherever nothing is stored.
+        `outputs` are arrays to update in place, or the types of new ones, which hold garbage where nothing is stored.
+        Profiles show the name of `body`.
         """
         arrays, results = jax.tree.leaves(inputs), jax.tree.leaves(outputs)
         in_place, tree = isinstance(results[0], jax.Array), jax.tree.structure((inputs, outputs, scratch))
@@ -91,7 +90,7 @@ class Mosaic:
             grid_names=("block",),
             num_threads=warpgroups,
             thread_name="warpgroup" if warpgroups else None,
-            kernel_name=name,
+            kernel_name=body.__name__,
             interpret=InterpretGPUParams() if self.interpret else None,
             compiler_params=plgpu.CompilerParams(
                 approx_math=all(x.dtype.itemsize <= 4 for x in arrays + results),  # exp2 and log2 within 2 ulp
@@ -109,6 +108,10 @@ class Mosaic:
     def lay_out(self, x: jax.Array, layout: Layout) -> jax.Array:
         """`x`, spread over a warpgroup's registers as `layout` says. JAX 0.10's interpreter has no layouts."""
         return x if _JAX_0_10 and self.interpret else plgpu.layout_cast(x, layout)
+
+    def spread(self, values: jax.Array, axis: int, shape: tuple[int, int], layout: Layout) -> jax.Array:
+        """A tile that repeats `values`, of which there is one for each index of `axis`."""
+        return self.lay_out(lax.broadcast_in_dim(values, shape, (axis,)), layout)
 
     def load(self, ref: jax.Ref, layout: Layout) -> jax.Array:
         where: tuple = (ref, ()) if _JAX_0_10 else (ref,)

@@ -1,6 +1,7 @@
 """What an operation declares: its results, their dimensions, its FLOPs, its derivatives and its implementations."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
@@ -8,7 +9,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 import jax
 
 from jaxloss.core.checks import check_option
-from jaxloss.core.types import Axes, PyTree
+from jaxloss.core.types import PyTree
 from jaxloss.ops import mapping
 from jaxloss.ops.partition import Split
 from jaxloss.ops.target import Target
@@ -20,32 +21,26 @@ class Site(NamedTuple):
     """Where a call runs."""
 
     target: Target
-    batch: tuple[int, ...] = ()
+    batch: tuple[int, ...]
     """The sizes of the axes that ``vmap`` has put around the call."""
-    split: Split | None = None
+    split: Split
     """The mesh axes that split each dimension. They are not known yet when an implementation is chosen."""
-
-    def axes(self, dim: str) -> Axes:
-        return (self.split or {}).get(dim, ())
 
 
 class Implementation(NamedTuple):
     """One row of an operation's table. A call takes the first row that suits it, among those of the name it gives."""
 
-    name: str
-    """The value of ``implementation=`` that asks for it."""
+    name: str | None
+    """The value of ``implementation=`` that asks for it, or ``None`` for a row that stands in for every name."""
     run: Callable[..., PyTree]
     """``run(op, site, inputs)``, on one device's shard."""
     suits: Callable[..., bool] = lambda op, site, inputs: True
-    """``suits(op, site, input types)``. The last row of a name runs when that name is given, suited or not."""
+    """``suits(op, site, input types)``. The last row of a name runs when that name is given, suited or not.
+    Rows below one that suits every call run only by name."""
     needs_shards: bool = False
     """True for a kernel or a data-dependent loop, whose inputs XLA would gather instead of splitting the work."""
     vmap: Callable[[Callable, mapping.Levels], Callable] = mapping.vectorized
     """How `run` is applied over the axes of ``vmap``."""
-
-
-def only_by_name(op: "Op", site: Site, inputs: PyTree) -> bool:
-    return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +67,13 @@ class Op:
 
     def flops(self, inputs: PyTree) -> int:
         """The FLOPs of its matmuls, with every token counted."""
-        raise NotImplementedError
+        return 0
 
     def jvp(self, inputs: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
-        """The results and their tangents. A tangent of zero is ``None``, both ways."""
+        """The results and their tangents. Zero is ``None``, both ways, and may stand for a whole subtree."""
         raise NotImplementedError
 
-    def transpose(self, types: PyTree, inputs: PyTree, cotangents: PyTree) -> PyTree:
+    def transpose(self, inputs: PyTree, cotangents: PyTree) -> PyTree:
         """For an operation that is linear in the `inputs` that are ``None``: their cotangents, arranged as `inputs`."""
         raise NotImplementedError
 
@@ -95,9 +90,16 @@ class Op:
         return False
 
     def choose(self, site: Site, inputs: PyTree) -> Implementation:
-        rows = [row for row in self.implementations if self.implementation in (None, row.name)]
+        rows = [row for row in self.implementations if not row.name or self.implementation in (None, row.name)]
         usable = (row for row in rows if site.target.reaches_shards or not row.needs_shards)
         return next((row for row in usable if row.suits(self, site, inputs)), rows[-1])
+
+
+def tangent_of(function: Callable[..., PyTree], args: PyTree, tangents: PyTree) -> PyTree:
+    """JAX's own derivative of ``function(*args)``, in the leaves whose tangent is not ``None``."""
+    moving = jax.tree.map(lambda x, tangent: None if tangent is None else x, args, tangents)
+    with_the_rest = functools.partial(jax.tree.map, lambda x, new: x if new is None else new, args)
+    return jax.jvp(lambda moved: function(*with_the_rest(moved)), (moving,), (tangents,))[1]
 
 
 def has_work(site: Site, x: mapping.Shaped) -> bool:

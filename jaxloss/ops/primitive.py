@@ -76,7 +76,13 @@ def _parse(names: PyTree, types: PyTree) -> list[Dims]:
         tokens = partition.token_dims(leaf.ndim - len(words) + 1) if words[:1] == ["..."] else ()
         return (*tokens, *(None if word == "_" else word for word in words if word != "..."))
 
-    return list(map(of_leaf, jax.tree.leaves(jax.tree.broadcast(names, types)), jax.tree.leaves(types)))
+    return list(map(of_leaf, _for_each_leaf(names, types), jax.tree.leaves(types)))
+
+
+def _for_each_leaf(prefix: PyTree, tree: PyTree) -> list:
+    """What `prefix` has for each leaf of `tree`, ``None`` included."""
+    structure: PyTreeDef = jax.tree.structure(tree)
+    return structure.flatten_up_to(jax.tree.broadcast(prefix, tree, is_leaf=lambda x: x is None))
 
 
 def _result_types(*types: ShapedArray, call: Call) -> list[ShapedArray]:
@@ -95,7 +101,7 @@ def _batch(arrays: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple[A
     levels = (mapped, *call.levels)
     if call.op.treats_tokens_apart() and not call.levels:
         inputs = call.tree.unflatten(arrays)
-        names = jax.tree.leaves(jax.tree.broadcast(call.op.dims(inputs)[0], inputs))
+        names = _for_each_leaf(call.op.dims(inputs)[0], inputs)
         if all(name.startswith("...") for name in itertools.compress(names, mapped)):  # only more tokens
             mapped, levels = tuple(name.startswith("...") for name in names), ()
     in_front = jax.vmap(lambda *arrays: arrays, tuple(axes), tuple(0 if flag else None for flag in mapped))(*arrays)
@@ -104,39 +110,33 @@ def _batch(arrays: Arrays, axes: Sequence[int | None], *, call: Call) -> tuple[A
 
 
 def _jvp(arrays: Arrays, tangents: _Tangents, *, call: Call) -> tuple[Arrays, _Tangents]:
-    def element(pair: tuple[_Leaves, _Leaves]) -> tuple[_Leaves, _Leaves]:
-        results, result_tangents = call.op.jvp(*map(call.tree.unflatten, pair))
-        return jax.tree.leaves(results), call.result_tree(arrays).flatten_up_to(result_tangents)
+    def element(*leaves: jax.Array | None) -> tuple[_Leaves, _Leaves]:
+        results, found = call.op.jvp(*map(call.tree.unflatten, (leaves[: len(arrays)], leaves[len(arrays) :])))
+        return jax.tree.leaves(results), _for_each_leaf(found, results)
 
     given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
-    levels = tuple((*level, *_where_given(level, given)) for level in call.levels)
-    results, found = mapping.vectorized(element, levels)((list(arrays), given))
+    results, found = mapping.vectorized(element, tuple(level + level for level in call.levels))(*arrays, *given)
     zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
     return results, [zero if tangent is None else tangent for tangent, zero in zip(found, zeros, strict=True)]
 
 
 def _transpose(cotangents: _Tangents, *args: jax.Array | ad.UndefinedPrimal, call: Call) -> _Leaves:
-    types = [x.aval if isinstance(x, ad.UndefinedPrimal) else jax.typeof(x) for x in args]
+    count, types = len(args), [x.aval if isinstance(x, ad.UndefinedPrimal) else jax.typeof(x) for x in args]
     arrays = [None if isinstance(x, ad.UndefinedPrimal) else x for x in args]
     given = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
-    if not (count := len(jax.tree.leaves(given))):
-        return [None] * len(arrays)
+    if not jax.tree.leaves(given):
+        return [None] * count
 
-    def element(pair: tuple[_Leaves, _Leaves]) -> _Leaves:
-        inputs, results = call.tree.unflatten(pair[0]), call.result_tree(types).unflatten(pair[1])
-        return call.tree.flatten_up_to(call.op.transpose(call.element_types(types), inputs, results))
+    def element(*leaves: jax.Array | None) -> _Leaves:
+        inputs, results = call.tree.unflatten(leaves[:count]), call.result_tree(types).unflatten(leaves[count:])
+        return _for_each_leaf(call.op.transpose(inputs, results), call.element_types(types))
 
     def finish(index: int, cotangent: jax.Array) -> jax.Array:
         shared = tuple(depth for depth, level in enumerate(call.levels) if not level[index])
         return partition.sharded_like(cotangent.sum(shared).astype(types[index].dtype), types[index])
 
-    levels = tuple((*_where_given(level, arrays), *[True] * count) for level in call.levels)
-    found = mapping.vectorized(element, levels)((arrays, given))
+    found = mapping.vectorized(element, tuple(level + (True,) * len(given) for level in call.levels))(*arrays, *given)
     return [None if cotangent is None else finish(index, cotangent) for index, cotangent in enumerate(found)]
-
-
-def _where_given(flags: Sequence[bool], values: _Leaves) -> list[bool]:
-    return [flag for flag, value in zip(flags, values, strict=True) if value is not None]
 
 
 def _prune(used: list[bool], *rest: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
@@ -151,12 +151,12 @@ def _prune(used: list[bool], *rest: JaxprEqn) -> tuple[list[bool], JaxprEqn | No
 
 
 def _lower(target: Target, *arrays: jax.Array, call: Call) -> Arrays:
-    site = Site(target, mapping.batch_shape(call.levels, arrays))
+    site = Site(target, mapping.batch_shape(call.levels, arrays), split={})
     row = call.op.choose(site, call.element_types(arrays))
 
     def on_device(split: Split, *shards: jax.Array) -> list[jax.Array]:
         run = functools.partial(row.run, call.op, site._replace(split=split))
-        return jax.tree.leaves(row.vmap(run, call.levels)(call.tree.unflatten(shards)))
+        return jax.tree.leaves(row.vmap(lambda *leaves: run(call.tree.unflatten(leaves)), call.levels)(*shards))
 
     (in_dims, out_dims), manual = call.dims(arrays), call.op.manual_split()
     asks_xla = row.needs_shards and target.has_custom_partitioning

@@ -19,7 +19,8 @@ from jaxloss.core import mesh
 from jaxloss.core.checks import as_array, as_int, check_shape, concrete
 from jaxloss.core.tokens import signed
 from jaxloss.core.types import Axes
-from jaxloss.ops.partition import Arrays, Split, on_shards, token_dims
+from jaxloss.ops.mapping import vectorized
+from jaxloss.ops.partition import Arrays, on_shards, token_dims
 
 PaddingId: TypeAlias = int | Literal["trailing"] | None
 TRAILING: Final = "trailing"
@@ -140,12 +141,10 @@ document_sums.defvjp(
 def _along_rows(local: Callable[..., Arrays], args: list[jax.Array], axes: Axes, results: int) -> Arrays:
     """``local(*shards, axes)`` on every device. Its arguments and `results` all have one shape."""
     dims = [(*token_dims(args[0].ndim - 1), "length")]
-
-    def on_device(split: Split, shards: Arrays) -> Arrays:
-        return local(*shards, split["length"])
+    on_rows = functools.partial(on_shards, in_dims=dims, out_dims=dims * results, manual={"length": axes})
 
     def run(*args: jax.Array) -> Arrays:
-        return on_shards(on_device, [args], in_dims=dims, out_dims=dims * results, manual={"length": axes})
+        return on_rows(lambda split, shards: local(*shards, split["length"]), [args])
 
     # A scan would split a nested shard_map in two, and JAX cannot lower what passes between the halves.
     nested = mesh.manual_axes() and any(any(jax.typeof(x).sharding.spec) for x in args)
@@ -156,7 +155,7 @@ def _indivisible(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
     """`function` as one operation, which neither a scan nor a checkpoint takes apart."""
 
     def mapped(_: int, is_mapped: list[bool], *args: jax.Array) -> tuple[Arrays, tuple[bool, ...]]:
-        results = _indivisible(jax.vmap(function, tuple(0 if flag else None for flag in is_mapped)))(*args)
+        results = _indivisible(vectorized(function, (tuple(is_mapped),)))(*args)
         return results, (True,) * len(results)
 
     whole = jax.custom_batching.custom_vmap(function)

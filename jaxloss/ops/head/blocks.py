@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from jaxloss.core.mesh import mesh_of
 from jaxloss.ops.head.chunked import run_on_blocks
-from jaxloss.ops.head.contract import HeadInputs, HeadProjection, HeadRequest, HeadResults, OperandForm, TokenInputs
+from jaxloss.ops.head.contract import HeadInputs, HeadProjection, HeadRequest, HeadResults, TokenInputs
 from jaxloss.ops.head.matmuls import Matmuls, equal_chunks
 from jaxloss.ops.op import Site
 
@@ -44,14 +44,15 @@ def run(request: HeadRequest, site: Site, inputs: HeadInputs) -> HeadResults:
 
     shares = sizes != (site.target.devices,) or request.names_vocab_axis
     if shares:
-        site = site._replace(split={**(site.split or {}), "sharing": (_GROUP,)})
+        site = site._replace(split={**site.split, "sharing": (_GROUP,)})
 
     def of_group(group: TokenInputs) -> HeadResults:
         matmuls = _SharingOneGradient if shares else Matmuls
         return run_on_blocks(request, site, inputs._replace(tokens=group), matmuls, (_GROUP,))
 
-    teacher = inputs.teacher and _with_whole_width(inputs.teacher)
-    inputs = inputs._replace(projection=_with_whole_width(inputs.projection), teacher=teacher)
+    # XLA then gathers a kernel that is split along H, as in FSDP, once instead of in every chunk.
+    teacher = inputs.teacher and _whole_along_width(inputs.teacher)
+    inputs = inputs._replace(projection=_whole_along_width(inputs.projection), teacher=teacher)
     out_axes = HeadResults._make([0, 0, None if shares else 0, 0, 0])
     found = jax.vmap(of_group, out_axes=out_axes, axis_name=_GROUP)(jax.tree.map(cut, inputs.tokens))
     totals = (x if x is None or axis is None else x.sum(0) for x, axis in zip(found[1:], out_axes[1:], strict=True))
@@ -74,19 +75,14 @@ class _SharingOneGradient(Matmuls):
         operands = lax.all_gather((hidden, d_logits), _GROUP)  # under vmap this moves nothing
         product = jnp.einsum(formula, *operands, precision=self.request.precision, preferred_element_type=self.sums)
         # Only a whole all-reduce leaves the loop, and not FSDP's reduce-scatter.
-        return _whole_along_width(product if total is None else total + product, self.form)
+        return _whole_along_width(HeadProjection(product if total is None else total + product, None, self.form)).kernel
 
 
-def _with_whole_width(projection: HeadProjection) -> HeadProjection:
-    """Has XLA gather a kernel that is split along ``H``, as in FSDP, once instead of in every chunk."""
-    return projection._replace(kernel=_whole_along_width(projection.kernel, projection.form))
-
-
-def _whole_along_width(kernel: jax.Array, form: OperandForm) -> jax.Array:
-    if (device_mesh := mesh_of(jax.typeof(kernel))).empty:
-        return kernel
-    spec = jax.P(*form.oriented(None, jax.P.UNCONSTRAINED))
-    return lax.with_sharding_constraint(kernel, jax.NamedSharding(device_mesh, spec))
+def _whole_along_width(projection: HeadProjection) -> HeadProjection:
+    if (device_mesh := mesh_of(jax.typeof(projection.kernel))).empty:
+        return projection
+    sharding = jax.NamedSharding(device_mesh, jax.P(*projection.form.oriented(None, jax.P.UNCONSTRAINED)))
+    return projection._replace(kernel=lax.with_sharding_constraint(projection.kernel, sharding))
 
 
 def _common_factor(size: int, devices: int) -> int:

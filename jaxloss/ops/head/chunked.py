@@ -26,7 +26,7 @@ def run(
 ) -> HeadResults:
     """The head on one device's shard."""
     shape = inputs.tokens.weights.shape
-    in_step = sum((site.split or {}).values(), ()) if site.axes("vocab") else ()
+    in_step = sum(site.split.values(), ()) if site.split["vocab"] else ()
     tokens = jax.tree.map(lambda x: x.reshape(1, math.prod(shape), *x.shape[len(shape) :]), inputs.tokens)
     results = run_on_blocks(request, site, inputs._replace(tokens=tokens), make_matmuls, in_step)
     parts = range(len(request.gradient_parts))

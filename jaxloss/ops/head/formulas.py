@@ -5,6 +5,7 @@ class's *odds* are ``exp(score − shift)``, for any shift of the token's that k
 logit is ``-inf`` is absent.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -28,19 +29,15 @@ class ClassAxis:
     nats = 1.0
     """The unit of `exponent`."""
     per_token = staticmethod(for_each)
+    exp: Callable[..., jax.Array] = staticmethod(jnp.exp)
+    tanh: Callable[..., jax.Array] = staticmethod(jnp.tanh)
 
     def exponent(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
         return scores - for_each(shift, scores)
 
-    def exp(self, exponent: jax.Array) -> jax.Array:
-        return jnp.exp(exponent)
-
     def finite_log(self, odds: jax.Array, exponent: jax.Array) -> jax.Array:
         """`exponent`, but finite where its `odds` are 0."""
         return jnp.log(odds + jnp.finfo(odds.dtype).tiny)  # to read the exponent, a CPU would keep a second buffer
-
-    def tanh(self, x: jax.Array) -> jax.Array:
-        return jnp.tanh(x)
 
 
 LAST_AXIS = ClassAxis()

@@ -103,21 +103,21 @@ def matmul(
       dtype: of what `ProductTile.store` writes.
     """
 
+    @functools.wraps(epilogue)  # which names the kernel
     def body(inputs: PyTree, out: PyTree, _: None) -> None:
         refs, extent, extras = inputs
         a, b = (operand._replace(array=ref) for operand, ref in zip(operands, refs, strict=True))
         _multiply(lambda tile: epilogue(tile, extras, out), a, b, Extent(*(ref[0] for ref in extent)), dtype)
 
-    def launch(arrays: PyTree, mosaic: Mosaic) -> PyTree:
-        inputs, updated = arrays
+    def launch(inputs: PyTree, updated: PyTree, mosaic: Mosaic) -> PyTree:
         out = outputs if updated is None else updated
         with jax.enable_x64(False):  # Python integers must become int32, like the indices that they meet
-            return mosaic.launch(body, epilogue.__name__, mosaic.multiprocessors, inputs, out, warpgroups=3)
+            return mosaic.launch(body, mosaic.multiprocessors, inputs, out, warpgroups=3)
 
     # Each number is an argument of its own, since XLA would join them in a launch.
     inputs = [a.array for a in operands], [jnp.asarray(x, jnp.int32).reshape(1) for x in extent], extras
     in_place = isinstance(jax.tree.leaves(outputs)[0], jax.Array)
-    return mosaic.run(launch, (inputs, outputs if in_place else None))
+    return mosaic.run(launch, inputs, outputs if in_place else None)
 
 
 def split_matmul(mosaic: Mosaic, a: jax.Array, b: Operand, count: jax.Array) -> jax.Array:

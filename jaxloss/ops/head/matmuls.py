@@ -76,7 +76,7 @@ class Matmuls:
         self.request, self.site, platform = request, site, site.target.platform
         self.on_cpu, self.on_gpu = platform == "cpu", platform in ("cuda", "rocm")
         indexable = site.target.reaches_shards and platform != "other"
-        self.vocabulary = Vocabulary(projection.classes, site.axes("vocab"), indexable)
+        self.vocabulary = Vocabulary(projection.classes, site.split["vocab"], indexable)
         self.projection = without_padding(projection, request.vocab_size, self.vocabulary)
         kernel, bias, form, _ = self.projection
         self.form, self.backward, self.sums, self.shape = form, form.backward, form.sums, form.oriented(*kernel.shape)

@@ -170,6 +170,7 @@ class _TileLogits(formulas.ClassAxis):
     """A tile's raw logits, a piece at a time, and the formulas' operations as the hardware does them best."""
 
     nats = 1 / _LOG2_E
+    exp = staticmethod(jnp.exp2)
     _SHAPE = HALF, 64
 
     def __init__(self, mosaic: Mosaic, tile: ProductTile, bias: jax.Ref | None, options: Options, classes: int) -> None:
@@ -179,20 +180,17 @@ class _TileLogits(formulas.ClassAxis):
         raw, first = self.tile.values[:, columns], self.tile.column_tile * COLUMNS
         if self.bias is not None:
             bias = self.mosaic.load(self.bias.at[pl.ds(first + columns.start, self._SHAPE[1])], _WGMMA.reduce(0))
-            raw += self._spread(bias, 1)
+            raw += self.mosaic.spread(bias, 1, self._SHAPE, _WGMMA)
         return jnp.where(self.index(columns) < self.classes - first, raw, -jnp.inf) if self.classes % COLUMNS else raw
 
     def index(self, columns: slice) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, self._SHAPE, 1, layout=_WGMMA) + columns.start
 
     def per_token(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        return self._spread(values, 0) if values.ndim else values
+        return self.mosaic.spread(values, 0, self._SHAPE, _WGMMA) if values.ndim else values
 
     def exponent(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
         return scores * _LOG2_E - self.per_token(shift * _LOG2_E, scores)
-
-    def exp(self, exponent: jax.Array) -> jax.Array:
-        return jnp.exp2(exponent)
 
     def finite_log(self, odds: jax.Array, exponent: jax.Array) -> jax.Array:
         return jnp.maximum(exponent, formulas.NEGLIGIBLE)
@@ -202,6 +200,3 @@ class _TileLogits(formulas.ClassAxis):
         square = x * x
         series = x * (1 + square * (square * (2 / 15) - 1 / 3))
         return jnp.where(square < 0.01, series, 1 - 2 / (1 + jnp.exp2(x * (2 * _LOG2_E))))
-
-    def _spread(self, values: jax.Array, axis: int) -> jax.Array:
-        return self.mosaic.lay_out(lax.broadcast_in_dim(values, self._SHAPE, (axis,)), _WGMMA)

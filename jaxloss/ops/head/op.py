@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,12 @@ from jaxloss.ops import mapping, partition
 from jaxloss.ops.head import blocks, chunked, contract, matmuls, reference, shards
 from jaxloss.ops.head.contract import Derivatives, ForOperands, HeadInputs, HeadProjection, HeadRequest, HeadResults
 from jaxloss.ops.head.vocabulary import Vocabulary
-from jaxloss.ops.op import Implementation, Op, Site, has_work, only_by_name
+from jaxloss.ops.op import Implementation, Op, Site, has_work, tangent_of
 from jaxloss.ops.partition import Split
 from jaxloss.ops.primitive import apply
+
+_WithTangents: TypeAlias = tuple[HeadResults, HeadResults]
+_TangentInputs: TypeAlias = tuple[HeadInputs, ForOperands[jax.Array | None]]
 
 
 def _run_kernel(op: "HeadOp", site: Site, inputs: HeadInputs) -> HeadResults:
@@ -43,19 +46,17 @@ def kernel_obstacle(request: HeadRequest, dtype: np.dtype) -> str | None:
     return None if dtype == jnp.bfloat16 else f"needs dtype=jnp.bfloat16 and not {dtype}"
 
 
-_IMPLEMENTATIONS = (
-    Implementation("pallas", _run_kernel, _kernel_suits, needs_shards=True, vmap=mapping.one_by_one),
-    Implementation("interpret", _run_kernel, only_by_name, vmap=mapping.one_by_one),
-    Implementation("xla", lambda op, site, inputs: chunked.run(op.request, site, inputs), needs_shards=True),
-    Implementation("xla", lambda op, site, inputs: blocks.run(op.request, site, inputs)),
-)
-
-
 @dataclasses.dataclass(frozen=True)
 class HeadOp(Op):
     """From `HeadInputs` to the `HeadResults` that a `HeadRequest` asks for."""
 
-    implementations = _IMPLEMENTATIONS
+    implementations: ClassVar[tuple[Implementation, ...]] = (
+        Implementation("pallas", _run_kernel, _kernel_suits, needs_shards=True, vmap=mapping.one_by_one),
+        Implementation("xla", lambda op, site, inputs: chunked.run(op.request, site, inputs), needs_shards=True),
+        Implementation("xla", lambda op, site, inputs: blocks.run(op.request, site, inputs)),
+        Implementation("interpret", _run_kernel, vmap=mapping.one_by_one),
+    )
+
     request: HeadRequest
     vocab_axes: Axes = ()
     is_derivative: bool = False
@@ -84,7 +85,7 @@ class HeadOp(Op):
         teacher = inputs.teacher.kernel.size if inputs.teacher else 0
         return 2 * inputs.tokens.weights.size * (products * inputs.projection.kernel.size + teacher)
 
-    def jvp(self, inputs: HeadInputs, tangents: HeadInputs) -> tuple[HeadResults, HeadResults]:
+    def jvp(self, inputs: HeadInputs, tangents: HeadInputs) -> _WithTangents:
         if self.is_derivative:
             raise TypeError(
                 "The fused heads have first derivatives only. cross_entropy, on the full logits, has all. If this is "
@@ -92,51 +93,47 @@ class HeadOp(Op):
                 "`scale * term` from loss_fn, and divide the step's loss and gradient by scale."
             )
         refuse_option_gradients(tangents.tokens, *(x.options for x in (tangents.projection, tangents.teacher) if x))
-        if not jax.tree.leaves((tangents.operands, tangents.tokens.coefficients)):
+        request = self.request._replace(gradients=ForOperands(*(t is not None for t in tangents.operands)))
+        if not any(request.gradients) and tangents.tokens.coefficients is None:
             return apply(self, inputs), HeadResults()
-        return (self._statistics_jvp if self.request.task == "statistics" else self._loss_jvp)(inputs, tangents)
+        return (self._statistics_jvp if request.task == "statistics" else self._loss_jvp)(request, inputs, tangents)
 
-    def _loss_jvp(self, inputs: HeadInputs, tangents: HeadInputs) -> tuple[HeadResults, HeadResults]:
+    def _loss_jvp(self, request: HeadRequest, inputs: HeadInputs, tangents: HeadInputs) -> _WithTangents:
         """A scalar's gradient is known up to a factor in the forward pass, which spares computing the logits twice."""
         coefficients = tangents.tokens.coefficients
-        every_token = self.request.every_token or coefficients is not None
-        results = self._with_gradients(self.request._replace(every_token=every_token), inputs, tangents.operands)
+        every_token = request.every_token or coefficients is not None
+        results = self._with_gradients(request._replace(every_token=every_token), inputs)
         products = jax.tree.leaves(jax.tree.map(_inner_product, results.gradients, tangents.operands))
         if coefficients is not None and results.tokens.losses is not None:
             products.append(_inner_product(results.tokens.losses, coefficients))
         values = HeadResults(results.tokens._replace(d_hidden=None), results.loss)
-        return values, _zeros_of(values)._replace(loss=functools.reduce(jnp.add, products))
+        return values, HeadResults(loss=functools.reduce(jnp.add, products))
 
-    def _statistics_jvp(self, inputs: HeadInputs, tangents: HeadInputs) -> tuple[HeadResults, HeadResults]:
-        obstacle = kernel_obstacle(self.request, inputs.projection.form.dtype)
+    def _statistics_jvp(self, request: HeadRequest, inputs: HeadInputs, tangents: HeadInputs) -> _WithTangents:
+        obstacle = kernel_obstacle(request, inputs.projection.form.dtype)
         largest = matmuls.FULL_CHUNK if obstacle else matmuls.lone_chunk(inputs.tokens.hidden.shape[-1])
-        request = self.request._replace(kept_shape=shards.room_for_odds(self.request, inputs, largest))
-        results = apply(HeadOp(self.implementation, request, self.vocab_axes, is_derivative=True), inputs)
+        forward = self.request._replace(kept_shape=shards.room_for_odds(request, inputs, largest))
+        backward = request._replace(task="backward", top_k=None, kept_shape=forward.kept_shape)
+        results = apply(HeadOp(self.implementation, forward, self.vocab_axes, is_derivative=True), inputs)
         tokens = inputs.tokens._replace(statistics=mesh.psum(results.tokens.statistics, self.vocab_axes))
-        linear = _HeadTangent(self.implementation, request._replace(top_k=None), self.vocab_axes, is_derivative=True)
+        linear = _HeadTangent(self.implementation, backward, self.vocab_axes, is_derivative=True)
         found = apply(linear, (inputs._replace(tokens=tokens, odds=results.odds), tangents.operands))
-        values = HeadResults(results.tokens)
-        zeros = _zeros_of(values.tokens)
-        return values, HeadResults(zeros._replace(statistics=zeros.statistics._replace(**found._asdict())))
+        statistics = results.tokens.statistics._replace(log_total=None, **found._asdict())
+        return HeadResults(results.tokens), HeadResults(contract.TokenResults(statistics=statistics))
 
-    def _with_gradients(self, request: HeadRequest, inputs: HeadInputs, tangents: ForOperands) -> HeadResults:
-        parts = shards.gradient_parts(inputs)
-        request = request._replace(gradients=_given(tangents), gradient_parts=parts)
+    def _with_gradients(self, request: HeadRequest, inputs: HeadInputs) -> HeadResults:
+        request = request._replace(gradient_parts=shards.gradient_parts(inputs))
         results = apply(HeadOp(self.implementation, request, self.vocab_axes, is_derivative=True), inputs)
-        return shards.with_unreduced_gradients(results, parts)
-
-
-_TangentInputs: TypeAlias = tuple[HeadInputs, ForOperands[jax.Array | None]]
+        return shards.with_unreduced_gradients(results, request.gradient_parts)
 
 
 def _run_tangent(op: HeadOp, site: Site, pair: _TangentInputs) -> Derivatives:
     (inputs, tangents), request, form = pair, op.request, pair[0].projection.form
-    vocabulary = Vocabulary(inputs.projection.classes, site.axes("vocab"), indexable=False)
+    vocabulary = Vocabulary(inputs.projection.classes, site.split["vocab"], indexable=False)
     labels, options = inputs.tokens.labels, inputs.projection.options.for_tokens(inputs.tokens, form.sums)
     some_label = jnp.where(labels < 0, labels.max(-1, keepdims=True), labels)
 
-    def statistics(moving: ForOperands) -> Derivatives:
-        hidden, kernel, bias = jax.tree.map(lambda x, new: x if new is None else new, inputs.operands, moving)
+    def statistics(hidden: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> Derivatives:
         kernel, bias, *_ = matmuls.without_padding(HeadProjection(kernel, bias, form), request.vocab_size, vocabulary)
         logits = matmuls.multiply(hidden, kernel, form, request.precision)
         if bias is not None:
@@ -144,15 +141,13 @@ def _run_tangent(op: HeadOp, site: Site, pair: _TangentInputs) -> Derivatives:
         found = reference.statistics(request, logits, some_label, options, vocabulary)[0]
         return reference.masked(_differentiable(found), labels, inputs.tokens.weights)
 
-    moving = ForOperands(*(None if t is None else x for x, t in zip(inputs.operands, tangents, strict=True)))
-    return vocabulary.on_first_shard(jax.jvp(statistics, (moving,), (tangents,))[1])
+    return vocabulary.on_first_shard(tangent_of(statistics, inputs.operands, tangents))
 
 
 class _HeadTangent(HeadOp):
-    """The statistics' tangent. Reverse mode transposes it to the backward pass; forward mode takes the full logits."""
+    """The statistics' tangent. Reverse mode transposes it to its `request`; forward mode takes the full logits."""
 
-    def choose(self, site: Site, inputs: PyTree) -> Implementation:
-        return Implementation("xla", _run_tangent)  # `implementation` is kept for the backward pass
+    implementations = (Implementation(None, _run_tangent),)  # `implementation` is kept for the backward pass
 
     def result_types(self, inputs: PyTree) -> PyTree:
         return _differentiable(inputs[0].tokens.statistics)
@@ -161,17 +156,12 @@ class _HeadTangent(HeadOp):
         saved = super().dims(inputs[0])[0]
         return (saved, saved.operands), _differentiable(saved.tokens.statistics)
 
-    def treats_tokens_apart(self) -> bool:
-        return False
-
     def flops(self, inputs: PyTree) -> int:
-        moving = _given(inputs[1])
-        return (1 + moving.hidden + moving.kernel) * super().flops(inputs[0]._replace(odds=None))
+        return super().flops(inputs[0]._replace(odds=None))
 
-    def transpose(self, types: _TangentInputs, inputs: _TangentInputs, cotangents: Derivatives) -> PyTree:
+    def transpose(self, inputs: _TangentInputs, cotangents: Derivatives) -> PyTree:
         saved = inputs[0]._replace(tokens=inputs[0].tokens._replace(cotangent=cotangents))
-        results = self._with_gradients(self.request._replace(task="backward"), saved, types[1])
-        return _zeros_of(inputs[0]), results.gradients
+        return None, self._with_gradients(self.request, saved).gradients
 
 
 def refuse_option_gradients(tokens: contract.TokenInputs, *options: contract.Options) -> None:
@@ -187,15 +177,6 @@ def _projection_dims(projection: HeadProjection) -> HeadProjection:
 
 def _differentiable(found: contract.SoftmaxStatistics) -> Derivatives:
     return Derivatives(found.log_probs, found.log_normalizer, found.entropy)
-
-
-def _given(tangents: ForOperands) -> ForOperands[bool]:
-    return ForOperands(*(tangent is not None for tangent in tangents))
-
-
-def _zeros_of(tree: PyTree) -> PyTree:
-    """As tangents."""
-    return jax.tree.map(lambda _: None, tree)
 
 
 def _inner_product(gradient: jax.Array, tangent: jax.Array) -> jax.Array:

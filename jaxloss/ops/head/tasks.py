@@ -68,7 +68,7 @@ class CrossEntropyTask(Task):
             return results
         floor = formulas.through_temperature(-options.label_smoothing * self.factors / self.classes, options)
         hidden, axis = formulas.only_where(self.active, self.tokens.hidden), self.matmuls.form.class_axis
-        sharing = self.matmuls.site.axes("sharing")  # the vmap axis of groups of tokens that have one kernel gradient
+        sharing = self.matmuls.site.split.get("sharing", ())  # the vmap axis of groups that have one kernel gradient
         rows = mesh.psum((floor[..., None] * hidden.astype(floor.dtype)).sum((0, 1)), sharing)
         d_hidden, d_kernel, d_bias = results.gradients
         if d_hidden is not None:

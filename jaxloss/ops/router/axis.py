@@ -19,15 +19,11 @@ class ExpertAxis:
 
     spare_bits = 0
     """The high bits of a key that `kth_largest` needs for itself."""
+    log: Callable[..., jax.Array] = staticmethod(accurate.log)
+    sqrt: Callable[..., jax.Array] = staticmethod(jnp.sqrt)
 
     def exp(self, x: jax.Array) -> jax.Array:
         return accurate.exp(x) if x.shape[-1] == 1 else jnp.exp(x)
-
-    def log(self, x: jax.Array) -> jax.Array:
-        return accurate.log(x)
-
-    def sqrt(self, x: jax.Array) -> jax.Array:
-        return jnp.sqrt(x)
 
     def index(self, like: jax.Array) -> jax.Array:
         """Each expert's number, in the dtype of `like`."""

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss.core.types import PyTree
 from jaxloss.ops.mosaic import Mosaic
@@ -50,7 +51,7 @@ def gradient(request: Request, routing: Routing, cotangent: Statistics, mosaic: 
         walk.loop(block, step, None)
 
     inputs, out_type = (walk.padded, cotangent), jax.ShapeDtypeStruct(walk.padded.logits.shape, tile.dtype)
-    d_logits = mosaic.launch(router_gradient, "router_gradient", walk.grid, inputs, out_type, tile.stage)
+    d_logits = mosaic.launch(router_gradient, walk.grid, inputs, out_type, tile.stage)
     return d_logits[:, : routing.logits.shape[1]]
 
 
@@ -73,15 +74,16 @@ def _sum_rows(
             new = terms(tile.read(logits.at[group, rows], stage, fill), tile)
             return jax.tree.map(lambda total, x: jnp.where(real, total + x.astype(total.dtype), total), totals, new)
 
-        totals = walk.loop(block, step, jax.tree.map(lambda out: tile.zeros(out.dtype), outs))
+        zeros = jax.tree.map(lambda out: mosaic.lay_out(jnp.zeros(tile.shape, out.dtype), tile.layout), outs)
+        totals = walk.loop(block, step, zeros)
         jax.tree.map(lambda out, *rest: tile.write_column_sums(out.at[block], *rest), outs, sum_stages, totals)
 
     out_type = jax.tree.map(
         lambda term: jax.ShapeDtypeStruct((walk.grid, tile.shape[1]), sum_dtype(term.dtype)),
         jax.eval_shape(lambda x: terms(x, ExpertAxis()), jax.ShapeDtypeStruct(tile.shape, tile.dtype)),
     )
-    scratch = tile.stage, jax.tree.map(lambda out: tile.sum_stage(out.dtype), out_type)
-    sums = mosaic.launch(router_sums, "router_sums", walk.grid, walk.padded, out_type, scratch)
+    scratch = tile.stage, jax.tree.map(lambda out: plgpu.SMEM(tile.shape, out.dtype), out_type)
+    sums = mosaic.launch(router_sums, walk.grid, walk.padded, out_type, scratch)
     blocks = jax.tree.map(lambda x: x.reshape(groups, -1, x.shape[-1]), sums)
     zeros = jax.tree.map(lambda x: jnp.zeros((), x.dtype), sums)
     totals = lax.reduce(blocks, zeros, functools.partial(jax.tree.map, lax.add), (1,))  # one launch for all the sums

@@ -13,7 +13,7 @@ from jax import lax
 from jaxloss.core.checks import accumulation_dtype
 from jaxloss.core.types import PyTree
 from jaxloss.ops import mapping
-from jaxloss.ops.op import Implementation, ImplementationName, Op, Site, has_work, only_by_name
+from jaxloss.ops.op import Implementation, ImplementationName, Op, Site, has_work, tangent_of
 from jaxloss.ops.partition import sharded_like
 from jaxloss.ops.primitive import apply
 from jaxloss.ops.router import axis, cpu, reference
@@ -63,40 +63,29 @@ class _RouterOp(Op):
     request: Request = Request()  # noqa: RUF009
 
     def result_types(self, inputs: _Inputs) -> PyTree:
-        logits, _, choices = inputs[0]
+        (logits, _, choices), (score, top_k, z) = inputs[0], self.request
         experts, dtype = logits.shape[-1:], accumulation_dtype(logits.dtype)
-        types: list[PyTree] = [
-            jax.ShapeDtypeStruct(experts, dtype) if self.request.score else None,
-            jax.ShapeDtypeStruct(experts, jnp.int32) if self.request.top_k or choices is not None else None,
-            jax.ShapeDtypeStruct((1,), dtype) if self.request.z else None,
-        ]
-        return Statistics(*types)
+        probabilities = jax.ShapeDtypeStruct(experts, dtype) if score else None
+        counts = jax.ShapeDtypeStruct(experts, jnp.int32) if top_k or choices is not None else None
+        return Statistics._make([probabilities, counts, jax.ShapeDtypeStruct((1,), dtype) if z else None])
 
     def dims(self, inputs: _Inputs) -> tuple[PyTree, PyTree]:
-        return "... _", "_"
-
-    def flops(self, inputs: _Inputs) -> int:
-        return 0
+        return "... _", "... _"  # sums and their cotangents have no dimensions for the dots
 
     def jvp(self, inputs: _Inputs, tangents: _Inputs) -> tuple[PyTree, PyTree]:
-        """JAX's own derivative of the definition, in the inputs that have a tangent."""
-        moving = jax.tree.map(lambda x, tangent: None if tangent is None else x, inputs, tangents)
-
-        def of_moving(moved: _Inputs) -> PyTree:
-            return self.in_jnp(*jax.tree.map(lambda x, new: x if new is None else new, inputs, moved))
-
-        return apply(self, inputs), jax.jvp(of_moving, (moving,), (tangents,))[1]
+        results, found = apply(self, inputs), tangent_of(self.in_jnp, inputs, tangents)
+        return results, jax.tree.map(lambda tangent, x: sharded_like(tangent, jax.typeof(x)), found, results)
 
     def in_jnp(self, *inputs: PyTree) -> PyTree:
         """The definition, in a form that JAX can differentiate."""
         return self.definition(self.request, *inputs, axis.ExpertAxis())
 
 
-def _with_flat_tokens(function: Callable[[_Inputs], PyTree], inputs: _Inputs) -> PyTree:
+def _with_flat_tokens(function: Callable[..., PyTree], inputs: _Inputs) -> PyTree:
     """`function` of arrays that are ``[groups, tokens, ...]``. Those of the first one's rank have a row per token."""
     shape = jax.tree.leaves(inputs)[0].shape
     flat = jax.tree.map(lambda x: x.reshape(len(x), -1, x.shape[-1]) if x.ndim == len(shape) else x, inputs)
-    return jax.tree.map(lambda x: x.reshape(shape) if x.ndim == 3 else x, function(flat))
+    return jax.tree.map(lambda x: x.reshape(shape) if x.ndim == 3 else x, function(*flat))
 
 
 def _run_reference(op: _RouterOp, site: Site, inputs: _Inputs) -> PyTree:
@@ -108,20 +97,18 @@ def _run_reference(op: _RouterOp, site: Site, inputs: _Inputs) -> PyTree:
 
 
 def _run_in_chunks(op: _RouterOp, site: Site, inputs: tuple[Routing]) -> Statistics:
-    return _with_flat_tokens(lambda flat: cpu.statistics(op.request, *flat), inputs)
+    return _with_flat_tokens(functools.partial(cpu.statistics, op.request), inputs)
 
 
 def _run_kernel(op: _RouterOp, site: Site, inputs: _Inputs) -> PyTree:
     from jaxloss.ops.mosaic import Mosaic  # importing Pallas is slow
     from jaxloss.ops.router import mosaic_gpu
 
-    def launch(flat: _Inputs, mosaic: Mosaic) -> PyTree:
-        return getattr(mosaic_gpu, op.kernel)(op.request, *flat, mosaic)
-
     mosaic = Mosaic.on(site.target, op.implementation)
     if jax.tree.leaves(inputs)[0].size == 0:  # there is nothing to launch
         return jax.vmap(op.in_jnp)(*inputs)
-    return _with_flat_tokens(functools.partial(mosaic.run, launch), inputs)
+    kernel = functools.partial(getattr(mosaic_gpu, op.kernel), op.request)
+    return _with_flat_tokens(functools.partial(mosaic.run, kernel), inputs)
 
 
 def _kernel_suits(op: _RouterOp, site: Site, inputs: _Inputs) -> bool:
@@ -146,7 +133,7 @@ def _is_few(site: Site, inputs: _Inputs) -> bool:
 
 
 _KERNEL = Implementation("pallas", _run_kernel, _kernel_suits, needs_shards=True, vmap=mapping.as_groups)
-_INTERPRETED_KERNEL = Implementation("interpret", _run_kernel, only_by_name, vmap=mapping.as_groups)
+_INTERPRETED_KERNEL = Implementation("interpret", _run_kernel, vmap=mapping.as_groups)
 _CPU_CHUNKS = Implementation("xla", _run_in_chunks, _chunks_suit, needs_shards=True, vmap=mapping.as_groups)
 _REFERENCE = Implementation("xla", _run_reference)
 
@@ -155,7 +142,7 @@ class RouterStatistics(_RouterOp):
     """From `Routing` to `Statistics`."""
 
     definition, kernel = staticmethod(reference.statistics), "statistics"
-    implementations = _KERNEL, _INTERPRETED_KERNEL, _CPU_CHUNKS, _REFERENCE
+    implementations = _KERNEL, _CPU_CHUNKS, _REFERENCE, _INTERPRETED_KERNEL
 
     def pruned(self, used: Statistics) -> "RouterStatistics":
         """A step's first sweep needs only the counts, and a loss against a given load only the probabilities."""
@@ -172,26 +159,20 @@ class _RouterTangent(_RouterOp):
     """Forward mode, which runs in jnp. Reverse mode transposes it to the gradient, and so saves only the logits."""
 
     definition = staticmethod(reference.tangent)
+    implementations = (_REFERENCE._replace(name=None),)  # `implementation` is kept for the gradient
 
-    def choose(self, site: Site, inputs: _Inputs) -> Implementation:
-        return _REFERENCE  # `implementation` is kept for the gradient
-
-    def transpose(self, types: _Inputs, inputs: _Inputs, cotangents: Statistics) -> _Inputs:
-        gradient = apply(_RouterGradient(self.implementation, self.request), (inputs[0], cotangents))
-        return Routing(None), gradient  # type: ignore[arg-type]
+    def transpose(self, inputs: _Inputs, cotangents: Statistics) -> _Inputs:
+        return None, apply(_RouterGradient(self.implementation, self.request), (inputs[0], cotangents))
 
 
 class _RouterGradient(_RouterOp):
     """From `Routing` and the cotangent of its `Statistics` to that of the logits."""
 
     definition, kernel = staticmethod(reference.gradient), "gradient"
-    implementations = _KERNEL, _INTERPRETED_KERNEL, _REFERENCE
+    implementations = _KERNEL, _REFERENCE, _INTERPRETED_KERNEL
 
     def result_types(self, inputs: _Inputs) -> jax.Array:
         return inputs[0].logits
-
-    def dims(self, inputs: _Inputs) -> tuple[PyTree, PyTree]:
-        return ("... _", "_"), "... _"
 
     def in_jnp(self, *inputs: PyTree) -> jax.Array:
         # The mask is applied here, because the reference may apply it to bits, which have no derivative.
@@ -208,20 +189,13 @@ class TopKMask(_RouterOp):
     def result_types(self, inputs: _Inputs) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(inputs[0].shape, bool)
 
-    def dims(self, inputs: _Inputs) -> tuple[PyTree, PyTree]:
-        return "... _", "... _"
-
 
 class ColumnSums(_RouterOp):
     """From ``[rows, columns]`` to ``[columns]``."""
 
     definition, kernel = staticmethod(lambda request, rows, experts: reference.column_sums(rows)), "column_sums"
     # On an H100, XLA's own reduction was the faster at every size.
-    implementations = _KERNEL._replace(suits=only_by_name), _INTERPRETED_KERNEL, _REFERENCE
+    implementations = _REFERENCE, _KERNEL, _INTERPRETED_KERNEL
 
     def result_types(self, inputs: _Inputs) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(inputs[0].shape[-1:], sum_dtype(inputs[0].dtype))
-
-    def jvp(self, inputs: _Inputs, tangents: _Inputs) -> tuple[jax.Array, jax.Array]:
-        sums = apply(self, inputs)
-        return sums, sharded_like(self.in_jnp(*tangents), jax.typeof(sums))

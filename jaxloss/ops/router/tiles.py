@@ -26,6 +26,8 @@ _VECTOR_BYTES, _SECTOR_BYTES = 16, 32
 class Tile(ExpertAxis):
     """A block of `shape` in registers: rows of `columns` values, padded to a width that their lanes divide."""
 
+    log = staticmethod(jnp.log)  # Mosaic cannot be asked for an accuracy
+
     def __init__(self, columns: int, dtype: np.dtype, mosaic: Mosaic) -> None:
         self.columns, self.dtype, self.mosaic = columns, dtype, mosaic
         widest = min(_VECTOR_BYTES // dtype.itemsize, 8)
@@ -45,9 +47,6 @@ class Tile(ExpertAxis):
     def exp(self, x: jax.Array) -> jax.Array:
         return jnp.exp2(x * math.log2(math.e))  # Mosaic's exp spends three more instructions on subnormal results
 
-    def log(self, x: jax.Array) -> jax.Array:
-        return jnp.log(x)  # Mosaic cannot be asked for an accuracy
-
     def sqrt(self, x: jax.Array) -> jax.Array:
         """Of positive numbers."""
         return x * lax.rsqrt(x)  # Mosaic has no sqrt before JAX 0.11.2
@@ -56,7 +55,7 @@ class Tile(ExpertAxis):
         return self.iota(1).astype(like.dtype)
 
     def reduce(self, reduction: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
-        return self._spread(reduction(x, axis=1), 0)
+        return self.mosaic.spread(reduction(x, axis=1), 0, self.shape, self.layout)
 
     def bits(self, logits: jax.Array) -> jax.Array:
         return super().bits(logits.astype(accumulation_dtype(logits.dtype)))  # the scores need them widened anyway
@@ -73,9 +72,6 @@ class Tile(ExpertAxis):
         total = ones.sum(1, dtype=jnp.int32).sum(dtype=jnp.int32)  # Mosaic reduces one axis at a time
         return lax.cond(total == k * self.shape[0], lambda: ones, lambda: exactly().astype(jnp.int32))
 
-    def zeros(self, dtype: np.dtype) -> jax.Array:
-        return self.mosaic.lay_out(jnp.zeros(self.shape, dtype), self.layout)
-
     def iota(self, axis: int) -> jax.Array:
         return self.mosaic.lay_out(lax.broadcasted_iota(jnp.int32, self.shape, axis), self.layout)
 
@@ -90,24 +86,18 @@ class Tile(ExpertAxis):
     def read_vector(self, ref: jax.Ref, axis: int) -> jax.Array:
         """A tile that repeats `ref`, which has one value for each index of `axis`."""
         values = self.mosaic.load(ref, self.layout.reduce(1 - axis))
-        return self._spread(_computable(values), axis)
+        return self.mosaic.spread(_computable(values), axis, self.shape, self.layout)
 
     def write(self, ref: jax.Ref, stage: jax.Ref | None, values: jax.Array) -> None:
         self.mosaic.store(ref if stage is None else stage, values)
         if stage is not None:
             self._copy(stage, ref)
 
-    def sum_stage(self, dtype: np.dtype) -> pl.MemoryRef:
-        return plgpu.SMEM(self.shape, dtype)
-
     def write_column_sums(self, ref: jax.Ref, sum_stage: jax.Ref, values: jax.Array) -> None:
         if (widest := _VECTOR_BYTES // values.dtype.itemsize) < self.vector:  # Mosaic adds no more across warps
             self.mosaic.store(sum_stage, values)
             values = self.mosaic.load(sum_stage, _layout(self.lanes, widest))
         self.mosaic.store(ref, values.sum(0, dtype=values.dtype))
-
-    def _spread(self, values: jax.Array, axis: int) -> jax.Array:
-        return self.mosaic.lay_out(lax.broadcast_in_dim(values, self.shape, (axis,)), self.layout)
 
     def _copy(self, source: jax.Ref, target: jax.Ref) -> None:
         """Loads have no masks, so a row is covered by as many whole runs as fit, and one more that overlaps them."""
