@@ -30,6 +30,18 @@ print([name for name in set(sys.modules) - before if any(word in name for word i
     ]
 
 
+@pytest.mark.parametrize("first_use", ["from jaxloss import *", "dir(jaxloss)", "jaxloss.mfu", "jaxloss.ModelSpec"])
+def test_names_that_load_late_are_like_the_others(first_use):
+    script = f"""
+import sys, jaxloss
+assert not hasattr(jaxloss, "__wrapped__") and "jaxloss.mfu" not in sys.modules
+{first_use}
+assert {{"compute_mfu", "masked_mean"}} <= {{*jaxloss.__all__}} <= {{*dir(jaxloss)}}
+assert jaxloss.compute_mfu is jaxloss.mfu.compute_mfu and not hasattr(jaxloss, "compute_mfus")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, check=True)
+
+
 @pytest.mark.parametrize("part", BELOW)
 def test_imports_point_one_way(part):
     sources = "".join(path.read_text("utf-8") for path in (PACKAGE / part).rglob("*.py"))

@@ -63,6 +63,6 @@ def as_groups(groups: object, num_groups: object, shape: tuple[int, ...], *masks
             f"{shape[:1]}, with one for each row."
         )
     if (ids := concrete(found.ids)) is not None and not found.holds(ids).all():  # only then are the masks read
-        ids, counted = np.expand_dims(ids, tuple(range(ids.ndim, len(shape)))), known_to_count(np.ones(shape), *masks)
+        ids, counted = np.expand_dims(ids, tuple(range(ids.ndim, len(shape)))), known_to_count(*masks)
         check_values("groups", ids, found.holds, f"in [0, {found.size}), as num_groups says", counted)
     return found
