@@ -155,7 +155,7 @@ def as_targets(
     if (known := concrete(labels)) is not None and (given := known_to_count(known != ignored, weights)) is not None:
         wanted = f"in [0, {size}) or equal ignore_index={ignored}"
         check_values("labels", known, lambda x: (x >= 0) & (x < size), wanted, given)
-        counted = given.any(-1) if several else given
+        counted = np.asarray(given.any(-1)) if several else given
     temperatures, temperature = as_temperatures(temperature, tokens, counted)
     factors = None if coefficients is None else _for_tokens("coefficients", coefficients, tokens, counted)
     masks = () if groups is None else (signed(labels) != ignored, weights)
