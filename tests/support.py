@@ -51,7 +51,10 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def in_float64(function, *args):
-    """`function` of `args` with their floats widened, as NumPy arrays."""
+    """`function` of `args` with their floats widened, as NumPy arrays.
+
+    Pass a 64-bit NumPy array in `args`, which are copied. JAX may still hold a 32-bit form of one that is closed over.
+    """
 
     def widen(x):
         return np.array(x, np.float64 if jax.numpy.issubdtype(np.asarray(x).dtype, np.floating) else None)

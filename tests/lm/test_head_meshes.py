@@ -99,7 +99,7 @@ def test_several_labels_and_top_classes_on_the_block_route(manual):
     args = place((head, labels), mesh, ((P("data"), P(None, "model"), P("model")), P("data")))
     with jax.set_mesh(mesh), lowered_as("other"):
         (value, ids), gradients = jax.jit(jax.value_and_grad(run, has_aux=True))(*args)
-    reference = jax.value_and_grad(lambda head: textbook.statistics(head, labels)[0].sum())
-    assert_close((value, gradients), in_float64(reference, head))
+    reference = jax.value_and_grad(lambda *args: textbook.statistics(*args)[0].sum())
+    assert_close((value, gradients), in_float64(reference, head, labels))
     likeliest = np.argsort(-(head[0].astype(float) @ head[1] + head[2]))[..., :2]
     np.testing.assert_array_equal(ids, np.where(labels < 0, -100, likeliest))

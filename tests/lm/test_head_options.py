@@ -168,7 +168,9 @@ def test_vmap_over_batches(name):
 def test_a_mapped_scalar_temperature_is_a_temperature_for_each_row():
     (hidden, kernel, _), labels, _ = inputs(tokens=(3, 3))
     temperature = np.array([0.5, 1, 2], np.float32)
-    exact = in_float64(lambda *x: textbook.statistics(x, labels, temperature=temperature[:, None])[0], hidden, kernel)
+    exact = in_float64(
+        lambda *x: textbook.statistics(*x, temperature=temperature[:, None])[0], (hidden, kernel), labels
+    )
     run = lambda x, y, t: jaxloss.token_log_probs(x, kernel, y, temperature=t)  # noqa: E731
     assert_close((jax.vmap(run)(hidden, labels, temperature), run(hidden, labels, temperature[:, None])), (exact,) * 2)
 
@@ -277,8 +279,8 @@ def test_differentiating_a_step_names_the_recipe_for_loss_scaling():
     with pytest.raises(TypeError, match=r"first derivatives only.*return `scale \* term` from loss_fn"):
         jax.eval_shape(jax.grad(lambda kernel: 1024 * step(kernel, (hidden, labels))[0]), kernel)
     found = jax.tree.map(lambda x: x / 1024, jax.jit(step)(kernel, (hidden, labels), 1024.0))
-    reference = jax.value_and_grad(lambda w, x: textbook.cross_entropy((x, w), labels, 1.0)[0])
-    assert_close(found, in_float64(reference, kernel, hidden))
+    reference = jax.value_and_grad(lambda w, x, labels: textbook.cross_entropy((x, w), labels, 1.0)[0])
+    assert_close(found, in_float64(reference, kernel, hidden, labels))
 
 
 def test_groups_and_coefficients_hold_in_a_step_on_an_untracked_mesh():
