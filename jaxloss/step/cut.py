@@ -32,7 +32,7 @@ class Cut:
         self._leaves, self._structure = jax.tree.flatten(batch)
         # A batch that is not cut may hold anything, and only its arrays can be traced.
         self.arrays: PyTree = [x if isinstance(x, jax.Array | np.ndarray | float) else None for x in self._leaves]
-        self.sizes = sorted({x.shape[0] // microbatches for x in self._leaves if getattr(x, "shape", ())})
+        self.sizes = list(dict.fromkeys(x.shape[0] // microbatches for x in self._leaves if getattr(x, "shape", ())))
         """How many rows the leaves of a micro-batch have."""
         if microbatches > 1:
             _check_rows(batch, microbatches)

@@ -44,6 +44,13 @@ def test_symbolic_batch_size():
     assert_close(jax.export.export(jax.jit(everything))(rows).call(X), EXPECTED)
 
 
+def test_a_batch_that_is_not_cut_may_mix_symbolic_and_fixed_sizes():
+    step = jaxloss.value_and_grad(lambda w, batch: jaxloss.masked_mean(w * batch[0] * batch[1][None], batch[0] > 0))
+    batch = X, np.full(3, 2, np.float32)
+    exported = jax.export.export(jax.jit(step))(1.0, jax.export.symbolic_args_specs(batch, ("b, 3", "3")))
+    assert_close(exported.call(1.0, batch), (3.6, 3.6))
+
+
 @pytest.mark.parametrize("has_totals", [False, True])
 def test_an_eager_step_may_branch_on_values(has_totals):
     def branching(w, x):
