@@ -61,14 +61,18 @@ def check_option(name: str, value: object, options: tuple[str | None, ...]) -> N
 
 def check_values(name: str, array: ArrayLike, is_valid: Rule, wanted: str, counted: np.ndarray | None = _ALL) -> None:
     """Refuse an invalid entry where `counted`, if both can be read now. A traced one is left to `nan_unless`."""
-    if counted is not None and (known := concrete(array)) is not None and (is_bad := ~is_valid(known) & counted).any():
+    if counted is None or (known := concrete(array)) is None or (valid := is_valid(known)).all():
+        return  # NumPy is slow to broadcast booleans, so `counted` is read only if it may matter
+    if (is_bad := ~valid & counted).any():
         raise ValueError(f"{name} holds {np.broadcast_to(known, is_bad.shape)[is_bad][0]}, but must be {wanted}.")
 
 
 def known_to_count(*masks: ArrayLike | None) -> np.ndarray | None:
     """Where none of the given `masks` is 0, if they can all be read now."""
     known: list = [concrete(mask) for mask in masks if mask is not None]
-    return None if any(x is None for x in known) else functools.reduce(np.logical_and, known, _ALL)
+    if any(x is None for x in known):
+        return None
+    return functools.reduce(np.logical_and, [x.astype(bool) for x in known] or [_ALL])
 
 
 def is_amount(x: Values) -> Values:
