@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import TYPE_CHECKING, Self
 
 import jax
@@ -29,8 +30,13 @@ def total_weight(weights: jax.Array) -> jax.Array:
         return weights.sum()
     if isinstance(weights.size, int) and weights.size >= 2**31:
         raise ValueError(f"A piece of {weights.size} tokens is too many to count in int32: merge smaller pieces.")
-    is_exact = isinstance(weights.size, int) and weights.size <= 2**24  # in float32, which a CPU sums faster
-    return weights.sum(dtype=jnp.float32 if is_exact else jnp.int32).astype(jnp.int32)
+    return count_true(weights, weights.ndim)
+
+
+def count_true(flags: jax.Array, leading_axes: int) -> jax.Array:
+    """An int32 sum over the `leading_axes`, taken in float32 where that is exact, since a CPU is faster at that."""
+    is_exact = isinstance(terms := math.prod(flags.shape[:leading_axes]), int) and terms <= 2**24
+    return flags.sum(range(leading_axes), jnp.float32 if is_exact else jnp.int32).astype(jnp.int32)
 
 
 class Mean(PartialLoss):

@@ -1,11 +1,10 @@
 """The statistics in plain jnp: their definition, which XLA can partition and JAX can differentiate."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxloss.core.means import count_true
 from jaxloss.ops.router import formulas
 from jaxloss.ops.router.axis import ExpertAxis, one_hot
 from jaxloss.ops.router.contract import Request, Routing, Statistics, sum_dtype
@@ -44,10 +43,8 @@ def masked_sums(terms: Statistics, mask: jax.Array | None) -> Statistics:
 
 
 def column_sums(rows: jax.Array) -> jax.Array:
-    axes, count = range(rows.ndim - 1), math.prod(rows.shape[:-1])
-    if rows.dtype == bool and isinstance(count, int) and count <= 2**24:
-        return rows.sum(axes, dtype=jnp.float32).astype(jnp.int32)  # exact, and XLA's CPU backend vectorises it
-    return rows.sum(axes, dtype=sum_dtype(rows.dtype))
+    leading = rows.ndim - 1
+    return count_true(rows, leading) if rows.dtype == bool else rows.sum(range(leading), sum_dtype(rows.dtype))
 
 
 def with_choices_counted(sums: Statistics, routing: Routing) -> Statistics:
