@@ -349,7 +349,7 @@ INDICES = np.zeros((2, 3, 2), int)
         (X, {"mask": np.full((2, 3), -np.inf)}, "mask holds -inf"),
         (X, {"mask": np.full((2, 3), 2)}, "mask holds 2"),
         (X, {"score": "relu"}, "score is 'relu', but must be one of 'softmax', 'sigmoid'"),
-        (X[0] - 1, {"score": "identity"}, "router_logits holds -1.0, but .* score='identity'"),
+        (X[0] - 1, {"score": "identity"}, "router_logits holds -1.0, but must be non-negative under score='identity'"),
         (X, {"segment_ids": [[0, 0, 1]] * 2}, "padding_id=None"),
         (X, {"scope": "global"}, "scope is 'global'"),
         (X[0], {"scope": "sequence"}, r"needs them as \[batch, length\]"),
